@@ -3,6 +3,7 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TENSORFLOW ?= 2.22.*
 JOBS ?= $(shell nproc)
 
 VENV := $(CURDIR)/.venv
@@ -22,11 +23,17 @@ test: setup
 bench: setup
 	$(VENV)/bin/adaptrun bench
 
-setup: $(VENV)/built
+setup: $(VENV)/built $(VENV)/tensorflow
 
 $(VENV)/created:
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) "setuptools>=77" nanobind cmake ninja "$(TORCH)"
+	touch $@
+
+# tf-keras would pull in the GPU build of TensorFlow as well.
+$(VENV)/tensorflow: $(VENV)/created
+	$(INSTALL) "tensorflow-cpu==$(TENSORFLOW)"
+	$(INSTALL) --no-deps "tf-keras==$(TENSORFLOW)"
 	touch $@
 
 $(VENV)/built: $(VENV)/created pyproject.toml setup.py $(NATIVE)
