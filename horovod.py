@@ -23,6 +23,15 @@ def _take(source: str, *names: str) -> dict[str, str]:
     return {name: f"{source}:{name}" for name in names}
 
 
+def _compression(source: str) -> dict[str, str]:
+    return {
+        "Compression": f"{source}:Compression",
+        "Compressor": "adaptrain._compression:Compressor",
+        "FP16Compressor": f"{source}:Compression.fp16",
+        "NoneCompressor": f"{source}:Compression.none",
+    }
+
+
 # What each module holds: all public names of one module, or names with where each is found.
 _MODULES: dict[str, str | dict[str, str]] = {
     "horovod.common": {},
@@ -35,14 +44,24 @@ _MODULES: dict[str, str | dict[str, str]] = {
     "horovod.common.process_sets": _take(
         "adaptrain", "ProcessSet", "add_process_set", "global_process_set", "remove_process_set"
     ),
+    "horovod.keras": "adaptrain.keras",
+    "horovod.keras.callbacks": "adaptrain.keras.callbacks",
     "horovod.runner": _take("adaptrain.launch", "run"),
+    "horovod.tensorflow": "adaptrain.tensorflow",
+    "horovod.tensorflow.compression": _compression("adaptrain.tensorflow"),
+    "horovod.tensorflow.functions": _take(
+        "adaptrain.tensorflow",
+        "allgather_object",
+        "broadcast_object",
+        "broadcast_object_fn",
+        "broadcast_variables",
+    ),
+    "horovod.tensorflow.keras": "adaptrain.tensorflow.keras",
+    "horovod.tensorflow.keras.callbacks": "adaptrain.tensorflow.keras.callbacks",
+    "horovod.tensorflow.mpi_ops": "adaptrain.tensorflow",
+    "horovod.tensorflow.sync_batch_norm": _take("adaptrain.tensorflow", "SyncBatchNormalization"),
     "horovod.torch": "adaptrain.torch",
-    "horovod.torch.compression": {
-        "Compression": "adaptrain.torch:Compression",
-        "Compressor": "adaptrain._compression:Compressor",
-        "FP16Compressor": "adaptrain.torch:Compression.fp16",
-        "NoneCompressor": "adaptrain.torch:Compression.none",
-    },
+    "horovod.torch.compression": _compression("adaptrain.torch"),
     "horovod.torch.functions": _take(
         "adaptrain.torch",
         "allgather_object",
@@ -57,11 +76,12 @@ _MODULES: dict[str, str | dict[str, str]] = {
 
 _UNSUPPORTED = {
     "horovod.common.elastic": "elastic training",
-    "horovod.keras": "Keras",
+    "horovod.keras.elastic": "elastic training",
     "horovod.mxnet": "MXNet",
     "horovod.ray": "Ray",
     "horovod.spark": "Spark",
-    "horovod.tensorflow": "TensorFlow",
+    "horovod.tensorflow.elastic": "elastic training",
+    "horovod.tensorflow.keras.elastic": "elastic training",
     "horovod.torch.elastic": "elastic training",
 }
 
@@ -104,7 +124,7 @@ class _Importer:
         return ModuleSpec(name, self, origin=__file__, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        # Not ModuleNotFoundError, whose message `from horovod import keras` would discard.
+        # Not ModuleNotFoundError, whose message `from horovod import ray` would discard.
         if spec.name in _UNSUPPORTED:
             raise ImportError(_refusal(spec.name), name=spec.name)
 

@@ -9,14 +9,16 @@ from setuptools.command.build_ext import build_ext
 
 PACKAGE_DIRS = {
     "adaptrain": "adaptrain",
+    "adaptrain.keras": "frameworks/keras",
     "adaptrain.launch": "launch",
+    "adaptrain.tensorflow": "frameworks/tensorflow",
     "adaptrain.torch": "frameworks/torch",
 }
 
 
 class CMakeBuild(build_ext):
-    def build_extension(self, ext: Extension) -> None:
-        destination = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+    def build_extensions(self) -> None:
+        destination = Path(self.get_ext_fullpath(self.extensions[0].name)).resolve().parent
         options = [
             "-GNinja",
             "-DCMAKE_BUILD_TYPE=Release",
@@ -41,9 +43,11 @@ def packages() -> list[str]:
 setup(
     packages=packages(),
     package_dir=PACKAGE_DIRS,
-    # Not in frameworks/, which must never be on sys.path: its torch/ would hide PyTorch.
+    # Not in frameworks/, which must never be on sys.path: its folders would hide the frameworks.
     py_modules=["horovod", "_adaptrain_plugin"],
     package_data={"": ["*.pyi", "*.sh", "py.typed"]},
-    ext_modules=[Extension("adaptrain._native", sources=[])],
+    ext_modules=[
+        Extension(f"adaptrain.{name}", sources=[]) for name in ("_native", "_tensorflow_ops")
+    ],
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -1,75 +1,9 @@
-"""The names that `adaptrain` and every framework's module offer alike."""
+"""The names that the NumPy and PyTorch interfaces offer alike."""
 
-from adaptrain._capabilities import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    mpi_built,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
-)
-from adaptrain._collectives import barrier, join, poll, synchronize
-from adaptrain._errors import HorovodInternalError
-from adaptrain._objects import allgather_object, broadcast_object
-from adaptrain._process_sets import ProcessSet, global_process_set
-from adaptrain._reduce_ops import Adasum, Average, Max, Min, Product, Sum
-from adaptrain._registration import add_process_set, init, remove_process_set
-from adaptrain._runtime import (
-    cross_rank,
-    cross_size,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_enabled,
-    rank,
-    shutdown,
-    size,
-    start_timeline,
-    stop_timeline,
-)
-
-__all__ = [
-    "Adasum",
-    "Average",
-    "HorovodInternalError",
-    "Max",
-    "Min",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "add_process_set",
-    "allgather_object",
-    "barrier",
-    "broadcast_object",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "join",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "poll",
-    "rank",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-    "synchronize",
-]
+from adaptrain._collectives import barrier as barrier
+from adaptrain._collectives import join as join
+from adaptrain._collectives import poll as poll
+from adaptrain._collectives import synchronize as synchronize
+from adaptrain._job_api import *  # noqa: F403
+from adaptrain._objects import allgather_object as allgather_object
+from adaptrain._objects import broadcast_object as broadcast_object

@@ -4,7 +4,7 @@ import operator
 import sys
 from typing import Any
 
-from adaptrain import _runtime
+from adaptrain import _native, _runtime
 
 
 class ProcessSet:
@@ -84,11 +84,13 @@ def register(process_set: ProcessSet, process_set_id: int, ranks: list[int]) -> 
     if process_set.included():
         label = f"process set {process_set_id}"
         process_set._engine_id = _runtime.session().declare_set(label, ranks)
+    _native.add_gateway_set(process_set_id, ranks, process_set._engine_id)
     registered[process_set_id] = process_set
 
 
 def unregister(process_set_id: int) -> None:
     process_set = registered.pop(process_set_id)
+    _native.remove_gateway_set(process_set_id)
     process_set.process_set_id = process_set._engine_id = None
     if process_set.mpi_comm is not None:
         process_set._ranks = None
@@ -106,12 +108,19 @@ def engine_id(process_set: ProcessSet) -> int:
     check_process_set(process_set)
     if process_set._engine_id is not None:
         return process_set._engine_id
-    _runtime.session()  # Says so if init() has not been called.
+    registered_id(process_set)
+    raise _not_a_member(process_set)
+
+
+def registered_id(process_set: ProcessSet) -> int:
+    """The id that the program sees. Raises ValueError if there is none."""
+    check_process_set(process_set)
     if process_set.process_set_id is None:
+        _runtime.session()  # Says so if init() has not been called.
         raise ValueError(
             f"{process_set!r} is not registered. Pass it to init() or to add_process_set()."
         )
-    raise _not_a_member(process_set)
+    return process_set.process_set_id
 
 
 def members(process_set: ProcessSet) -> list[int]:

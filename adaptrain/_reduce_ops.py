@@ -11,6 +11,11 @@ Product = 5
 
 SUPPORTED_OPS = (Average, Sum, Adasum, Min, Max, Product)
 
+NOT_A_DERIVATIVE = (
+    "As in Horovod, the gradient of a Min, Max or Product allreduce is that same allreduce, which "
+    "is not its derivative. Detach the tensor if none is wanted."
+)
+
 
 def choose_op(op: int | None, average: bool | None = None) -> int:
     if average is not None:

@@ -123,7 +123,7 @@ class Submitter(abc.ABC, Generic[T]):
         if name is None:
             name = ""
         elif not isinstance(name, str):
-            raise _bad_name(name)
+            raise bad_name(name)
         try:
             source, address, shape, code = self._expose(tensor, in_place)
             result, result_address = (source, address) if in_place else self._allocate_like(source)
@@ -150,7 +150,7 @@ class Submitter(abc.ABC, Generic[T]):
     ) -> int:
         """Any collective but the barrier, on tensors that are negotiated as one."""
         if not isinstance(name, str | None):
-            raise _bad_name(name)
+            raise bad_name(name)
         collective = treatment.collective
         with rejecting(collective, name, process_set):
             group = [self._member(tensor, collective, in_place) for tensor in tensors]
@@ -241,14 +241,18 @@ def own_share(rows: int, process_set: ProcessSet) -> int:
 
 def as_group(tensors: Any, collective: int, name: str | None, process_set: ProcessSet) -> list[Any]:
     try:
-        if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
-            raise TypeError(f"tensors must be a list of tensors, not {type(tensors).__name__}.")
-        group = list(tensors)
-        if not group:
-            raise ValueError("tensors is empty, but a group needs at least one tensor.")
+        return listed(tensors)
     except Exception as error:
         reject(collective, name, process_set, error)
         raise
+
+
+def listed(tensors: Any) -> list[Any]:
+    if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
+        raise TypeError(f"tensors must be a list of tensors, not {type(tensors).__name__}.")
+    group = list(tensors)
+    if not group:
+        raise ValueError("tensors is empty, but a group needs at least one tensor.")
     return group
 
 
@@ -261,7 +265,7 @@ def synchronize(handle: int) -> Any:
     return submitter._deliver(tensor, result, in_place)
 
 
-def _bad_name(name: object) -> TypeError:
+def bad_name(name: object) -> TypeError:
     return TypeError(f"name is {name!r}, but must be a string or None.")
 
 

@@ -26,8 +26,8 @@ def make_treatment(
     set_id = engine_id(process_set)
     try:
         op = choose_op(op, average)
-        if collective == REDUCESCATTER and op not in (Average, Sum):
-            raise ValueError(f"op is {op}, but reducescatter offers only Average and Sum.")
+        if collective == REDUCESCATTER:
+            check_scatter_op(op)
         if collective == BROADCAST:
             _check_root(root_rank, process_set)
         scales = float(prescale), float(postscale)
@@ -35,6 +35,11 @@ def make_treatment(
     except Exception as error:
         reject(collective, name, process_set, error)
         raise
+
+
+def check_scatter_op(op: int) -> None:
+    if op not in (Average, Sum):
+        raise ValueError(f"op is {op}, but reducescatter offers only Average and Sum.")
 
 
 def _check_root(root_rank: int, process_set: ProcessSet) -> None:

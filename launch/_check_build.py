@@ -1,5 +1,6 @@
 """What this installation can do, and how to get what it lacks."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -7,6 +8,12 @@ import shutil
 import sys
 
 from adaptrain.launch._find_mpi import MpiUnavailable, find_mpi
+
+_DISTRIBUTIONS = {
+    "PyTorch": ("torch",),
+    "TensorFlow": ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu"),
+    "Keras": ("keras", "tf-keras", "keras-nightly"),
+}
 
 
 def own_version() -> str:
@@ -19,7 +26,12 @@ def horovod_version() -> str:
 
 
 def describe_build() -> str:
-    rows = {"Native engine": _engine(), "PyTorch": _pytorch(), "MPI": _mpi(), "ssh": _ssh()}
+    rows = {
+        "Native engine": _engine(),
+        **{name: _framework(name) for name in _DISTRIBUTIONS},
+        "MPI": _mpi(),
+        "ssh": _ssh(),
+    }
     lines = [f"adaptrain {own_version()} in {sys.executable}", ""]
     for name, (present, detail) in rows.items():
         lines.append(f"{_box(present)} {name}: {detail}")
@@ -30,8 +42,9 @@ def describe_build_as_horovod() -> str:
     """First in Horovod's layout, which set-up scripts search for lines such as "[X] Gloo"."""
     has_engine = _engine()[0]
     controllers = {"MPI": has_engine and _mpi()[0], "Gloo": has_engine}
+    frameworks = {name: _framework(name)[0] for name in ("TensorFlow", "PyTorch")}
     lists = {
-        "Frameworks": {"TensorFlow": False, "PyTorch": _pytorch()[0], "MXNet": False},
+        "Frameworks": {**frameworks, "MXNet": False},
         "Controllers": controllers,
         "Tensor Operations": {"NCCL": False, "DDL": False, "CCL": False, **controllers},
     }
@@ -54,11 +67,11 @@ def _engine() -> tuple[bool, str]:
     return True, "shared memory and TCP, on the CPU"
 
 
-def _pytorch() -> tuple[bool, str]:
-    try:
-        return True, importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
-        return False, "`pip install torch` is enough; adaptrain needs no rebuild."
+def _framework(name: str) -> tuple[bool, str]:
+    for distribution in _DISTRIBUTIONS[name]:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return True, importlib.metadata.version(distribution)
+    return False, f"`pip install {_DISTRIBUTIONS[name][0]}` is enough; adaptrain needs no rebuild."
 
 
 @functools.cache

@@ -43,6 +43,15 @@ if(ADAPTRAIN_PYTHON)
   nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${binding_sources})
   set_target_properties(_native PROPERTIES UNITY_BUILD ${ADAPTRAIN_UNITY})
   target_link_libraries(_native PRIVATE adaptrain_engine)
+
+  # Apart from the engine, since TensorFlow must be the first to load it.
+  file(GLOB tensorflow_sources CONFIGURE_DEPENDS tensorflow/*.cc)
+  add_library(adaptrain_tensorflow MODULE ${tensorflow_sources})
+  set_target_properties(adaptrain_tensorflow PROPERTIES UNITY_BUILD ${ADAPTRAIN_UNITY}
+                        PREFIX "" OUTPUT_NAME _tensorflow_ops SUFFIX ".${Python_SOABI}.so")
+  target_include_directories(adaptrain_tensorflow PRIVATE .)
+  target_compile_options(adaptrain_tensorflow PRIVATE -Wall -Wextra)
+  target_link_libraries(adaptrain_tensorflow PRIVATE ${CMAKE_DL_LIBS})
 endif()
 
 if(ADAPTRAIN_TESTS)

@@ -8,6 +8,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+FRAMEWORKS = [f"frameworks/{name}" for name in ("keras", "tensorflow", "torch")]
 PROJECT = """
 cmake_minimum_required(VERSION 3.20)
 project(empty NONE)
@@ -17,7 +18,7 @@ add_custom_target(count ALL COMMAND echo built >> ${CMAKE_SOURCE_DIR}/builds)
 
 def test_a_checkout_builds_again_once_the_first_builds_tools_are_gone(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "setup.py", tmp_path)
-    for folder in ("native", "adaptrain", "launch", "frameworks/torch"):
+    for folder in ("native", "adaptrain", "launch", *FRAMEWORKS):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "native" / "CMakeLists.txt").write_text(PROJECT)
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])

@@ -8,7 +8,7 @@ import torch
 from adaptrain._collectives import Collectives
 from adaptrain._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, Treatment
 from adaptrain._process_sets import ProcessSet, members, own_place
-from adaptrain._reduce_ops import Average, Max, Min, Product, Sum
+from adaptrain._reduce_ops import NOT_A_DERIVATIVE, Average, Max, Min, Product, Sum
 from adaptrain._runtime import rank
 from torch import Tensor
 
@@ -72,11 +72,7 @@ def _pull_back(
 
     if forward.collective == ALLREDUCE:
         if forward.op in (Min, Max, Product):
-            warnings.warn(
-                "As in Horovod, the gradient of a Min, Max or Product allreduce is that same "
-                "allreduce, which is not its derivative. Detach the tensor if none is wanted.",
-                stacklevel=1,
-            )
+            warnings.warn(NOT_A_DERIVATIVE, stacklevel=1)
         return call.run(collectives, gradients)[0]
     if forward.collective == BROADCAST:
         (average,) = run(ALLREDUCE, Average)

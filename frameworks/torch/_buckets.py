@@ -1,23 +1,18 @@
 """Dense gradients that travel together, through a buffer that autograd never writes."""
 
 import os
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
+from adaptrain._bucket_plan import Load, plan_buckets
 from adaptrain._collectives import poll
+from adaptrain._recipe import Groups, Recipe
 from adaptrain.torch._changes import Stamp
 from adaptrain.torch._gradient import Gradient, as_dense, dtype_of_gradient, write_gradient
-from adaptrain.torch._recipe import Groups, Recipe
 from adaptrain.torch._tensors import tensors
 from torch import Tensor
 
-# Buckets double in size. Small ones put the network to work as soon as the backward pass begins.
-# The largest are a fraction of the model, since the last one's copy back overlaps nothing.
-_FIRST_BUCKET_BYTES = 128 << 10
-_LARGEST_BUCKET_BYTES = (1 << 20, 32 << 20)
-_BUCKETS_PER_MODEL = 16
 # A program that keeps a gradient keeps the whole buffer that it lies in.
 _SMALLEST_LOAN_BYTES = 64 << 10
 # Without this private function, which older CPU builds lack, a loan's end cannot be seen.
@@ -129,38 +124,7 @@ class Bucket:
 
 
 def group_for_buckets(gradients: Sequence[Gradient], groups: Groups) -> Iterator[list[Gradient]]:
-    """Splits gradients that are in the order of their readiness. A bucket has one dtype."""
-    if isinstance(groups, list):
-        # A parameter that is listed twice, as a tied one may be, stays in its first group.
-        label = {one: index for index, group in reversed(list(enumerate(groups))) for one in group}
-    elif groups:
-        label = {
-            one.parameter: place * groups // len(gradients) for place, one in enumerate(gradients)
-        }
-    else:
-        label = {}
-    chosen = defaultdict(list)
-    for gradient in gradients:
-        if (parameter := gradient.parameter) in label:
-            chosen[label[parameter], dtype_of_gradient(parameter)].append(gradient)
-    yield from chosen.values()
-    yield from _group_by_size([one for one in gradients if one.parameter not in label])
-
-
-def _group_by_size(gradients: Sequence[Gradient]) -> Iterator[list[Gradient]]:
-    open_groups: dict[torch.dtype, tuple[list[Gradient], int]] = {}
-    low, high = _LARGEST_BUCKET_BYTES
-    share = sum(gradient.parameter.nbytes for gradient in gradients) // _BUCKETS_PER_MODEL
-    limit, largest = _FIRST_BUCKET_BYTES, min(max(share, low), high)
-    for gradient in gradients:
-        dtype = dtype_of_gradient(gradient.parameter)
-        group, size = open_groups.pop(dtype, ([], 0))
-        group.append(gradient)
-        size += gradient.parameter.nbytes
-        if size >= limit:
-            yield group
-            limit = min(2 * limit, largest)
-        else:
-            open_groups[dtype] = group, size
-    for group, _ in open_groups.values():
-        yield group
+    """Splits gradients that are in the order of their readiness."""
+    parameters = [gradient.parameter for gradient in gradients]
+    loads = [Load(one, dtype_of_gradient(one), one.nbytes) for one in parameters]
+    return ([gradients[place] for place in places] for places in plan_buckets(loads, groups))

@@ -10,9 +10,9 @@ import numpy as np
 
 from adaptrain._arrays import arrays
 from adaptrain._errors import HorovodInternalError
+from adaptrain._recipe import Recipe
 from adaptrain._reduce_ops import Max
 from adaptrain.torch._gradient import Gradient
-from adaptrain.torch._recipe import Recipe
 
 # A gradient's form is 0 if there is none, its number of sparse dimensions, or this.
 _DENSE = 1 << 16

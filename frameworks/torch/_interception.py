@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from adaptrain._runtime import is_initialized
 from adaptrain.torch._gradient import Gradient
-from adaptrain.torch._recipe import parameters_of
+from adaptrain.torch._parameters import parameters_of
 from adaptrain.torch._reducer import Reducer
 from adaptrain.torch._replica import Replica
 from adaptrain.torch._uncompiled import run_while_tracing, uncompiled

@@ -9,17 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from adaptrain._compression import Compressor
 from adaptrain._process_sets import ProcessSet, global_process_set
+from adaptrain._recipe import Recipe, checked_groups, checked_passes
 from adaptrain._reduce_ops import Adasum, Average, choose_op
 from adaptrain.torch._adasum import AdasumStepper
 from adaptrain.torch._gradient import Gradient
 from adaptrain.torch._interception import intercept_early_uses
-from adaptrain.torch._recipe import (
-    Recipe,
-    check_names,
-    checked_groups,
-    checked_passes,
-    parameters_of,
-)
+from adaptrain.torch._parameters import check_names, parameters_of
 from adaptrain.torch._reducer import Reducer
 from adaptrain.torch._replica import Replica
 from adaptrain.torch._rounds import rounds_of
@@ -243,7 +238,7 @@ def DistributedOptimizer(
         compression=compression,
         op=choose_op(op),
         gradient_predivide_factor=gradient_predivide_factor,
-        groups=checked_groups(num_groups, groups),
+        groups=checked_groups(num_groups, groups, torch.is_tensor),
         sparse_as_dense=sparse_as_dense,
         process_set=process_set,
     )

@@ -14,12 +14,12 @@ from typing import Protocol
 import torch
 from adaptrain._collectives import synchronize, synchronize_all
 from adaptrain._errors import HorovodInternalError
+from adaptrain._recipe import Recipe
 from adaptrain._reduce_ops import Sum
 from adaptrain._runtime import is_initialized
 from adaptrain.torch._buckets import Bucket, group_for_buckets
 from adaptrain.torch._census import Census, take_census
 from adaptrain.torch._gradient import Gradient
-from adaptrain.torch._recipe import Recipe
 from adaptrain.torch._replica import Replica
 from adaptrain.torch._sparse_gradients import reduce_sparse
 from torch.nn.parameter import UninitializedParameter

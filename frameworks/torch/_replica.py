@@ -5,9 +5,10 @@ import weakref
 from collections.abc import Callable
 
 from adaptrain._process_sets import members
+from adaptrain._recipe import Recipe
 from adaptrain.torch._drift import DriftCheck
 from adaptrain.torch._gradient import Gradient
-from adaptrain.torch._recipe import Recipe, parameters_of
+from adaptrain.torch._parameters import parameters_of
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 import torch
+from adaptrain._recipe import Recipe
 from adaptrain.torch._gradient import Gradient, dtype_of_gradient, write_gradient
-from adaptrain.torch._recipe import Recipe
 from adaptrain.torch._sparse import sparse_allreduce_async
 from torch import Tensor
 

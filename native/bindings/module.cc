@@ -6,6 +6,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+
 #include "bindings/calls.h"
 #include "bindings/log.h"
 #include "bindings/mpi_exit.h"
@@ -140,6 +142,16 @@ void define(nb::module_& module) {
     nb::setattr(module, nb::cast(kCollectiveNames.at(code)).attr("upper")(), nb::cast(code));
   }
   module.def("while_waiting", set_waiting_callback, "callback"_a.none());
+  module.def("gateway_address",
+             [] { return std::bit_cast<uintptr_t>(static_cast<Gateway*>(&switchboard())); });
+  module.def(
+      "add_gateway_set",
+      [](int64_t process_set_id, std::vector<int> ranks, std::optional<SetId> id) {
+        switchboard().add_set(process_set_id, std::move(ranks), id);
+      },
+      "process_set_id"_a, "ranks"_a, "engine_id"_a.none());
+  module.def("remove_gateway_set",
+             [](int64_t process_set_id) { switchboard().remove_set(process_set_id); });
   module.def("finalize_mpi_at_exit", finalize_mpi_at_exit);
 
   nb::class_<Treatment>(module, "Treatment")

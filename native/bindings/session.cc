@@ -57,6 +57,12 @@ void set_waiting_callback(nb::handle callback) {
   std::exchange(waiting_callback, callback.is_none() ? nb::handle() : callback.inc_ref()).dec_ref();
 }
 
+Switchboard& switchboard() {
+  // Never destroyed, since a framework's threads may outlive static objects.
+  static auto* const only = new Switchboard;
+  return *only;
+}
+
 Session::Parts::Parts(const Topology& topology, Config config, const Connections& connections,
                       Duration failure_timeout, Duration spin)
     : transport(make_system_transport(topology, connections, failure_timeout)),
@@ -67,7 +73,9 @@ Session::Session(const Topology& topology, Config config, const Connections& con
                  Duration failure_timeout, Duration spin)
     : job_(topology),
       parts_(std::make_shared<Parts>(topology, std::move(config), connections, failure_timeout,
-                                     spin)) {}
+                                     spin)) {
+  switchboard().connect(parts_->runner, job_);
+}
 
 std::shared_ptr<Session::Parts> Session::parts() const {
   if (!parts_) throw std::invalid_argument("adaptrain has been shut down. Call init() again.");
@@ -179,9 +187,15 @@ void Session::reject(const std::string& name, Collective collective, const std::
 
 bool Session::destroy() {
   if (!parts_) return true;
+  was_cut_short_ |= switchboard().disconnect(parts_->runner);
   const bool stopped = parts_->runner.state() == Engine::State::kStopped;
   last_state_ = stopped ? Engine::State::kStopped : Engine::State::kFailed;
   return std::exchange(parts_, nullptr).use_count() == 1;
+}
+
+void Session::forget() {
+  switchboard().forget();
+  [[maybe_unused]] const auto* leaked = new std::shared_ptr(std::move(parts_));
 }
 
 }  // namespace adaptrain

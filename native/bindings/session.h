@@ -9,6 +9,7 @@
 
 #include "device/cpu_device.h"
 #include "engine/runner.h"
+#include "engine/switchboard.h"
 #include "transport/system_transport.h"
 
 namespace adaptrain {
@@ -22,6 +23,9 @@ class RequestFailed : public std::runtime_error {
 // While `run` or `finish` is blocked, it calls this ten times a second with a count from 1.
 void set_waiting_callback(nanobind::handle callback);
 
+// It is connected to the latest session.
+Switchboard& switchboard();
+
 // A running engine as Python sees it. It keeps the objects that own a request's memory alive for
 // as long as the engine may touch them. Every method needs the GIL.
 class Session {
@@ -33,6 +37,9 @@ class Session {
 
   Session(const Topology& topology, Config config, const Connections& connections,
           Duration failure_timeout, Duration spin);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { destroy(); }
 
   SetId declare_set(const std::string& label, std::vector<int32_t> ranks);
   // Throws unless this rank has declared it.
@@ -55,7 +62,7 @@ class Session {
   // Ends the engine. Returns false if a blocked thread still holds it, and so uses the sockets.
   bool destroy();
   // For a forked child, which has no background thread and may have inherited a locked mutex.
-  void forget() { [[maybe_unused]] const auto* leaked = new std::shared_ptr(std::move(parts_)); }
+  void forget();
 
   bool lost_a_rank() const { return last_state_ == Engine::State::kFailed; }
   // Whether a call failed because of another rank's exit.

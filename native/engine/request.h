@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -41,6 +42,8 @@ struct Request {
   int last_to_join = 0;
   // Set by the runner.
   std::atomic<bool> ended = false;
+  // If set, the runner calls it once, even if it is destroyed first. It must not use the runner.
+  std::function<void(Request&, bool job_has_ended)> on_end;
 
   const Spec& spec() const { return description.spec; }
   Memory& memory_of(size_t tensor) { return tensor == 0 ? memory : companions[tensor - 1]; }

@@ -47,6 +47,11 @@ Runner::~Runner() {
     wake_background();
   }
   background_.join();
+  for (const RequestPtr& request : awaiting_on_end_) {
+    request->error = title_of(request->description, request->sequence) +
+                     " cannot finish: this rank has shut down.";
+    std::exchange(request->on_end, nullptr)(*request, true);
+  }
 }
 
 void Runner::declare(Declaration declaration) {
@@ -68,6 +73,7 @@ void Runner::submit(RequestPtr request, bool waits_next) {
                                 ": a call with this name is still in flight. Wait for it first, "
                                 "or use another name.");
   }
+  if (request->on_end) awaiting_on_end_.insert(request);
   inbox_.push_back(std::move(request));
   wake_driver(waits_next);
 }
@@ -228,17 +234,23 @@ bool Runner::step(Time now) {
 }
 
 void Runner::publish_endings() {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   state_ = engine_.state();
   for (const RequestPtr& request : engine_.ended_requests()) {
     const auto& [name, spec] = request->description;
     if (!name.empty() && spec.rejection.empty())
       names_in_flight_.erase(CallKey(request->description));
+    if (request->on_end) to_tell_.push_back(awaiting_on_end_.extract(request).value());
     request->ended = true;
   }
   engine_.ended_requests().clear();
   over_ = engine_.over();
   if (waiting_callers_ > 0) changed_.notify_all();
+  lock.unlock();
+  for (const RequestPtr& request : to_tell_) {
+    std::exchange(request->on_end, nullptr)(*request, engine_.state() != Engine::State::kRunning);
+  }
+  to_tell_.clear();
 }
 
 }  // namespace adaptrain

@@ -73,6 +73,7 @@ class Runner {
   // Only for the driver.
   Engine& engine_;
   std::vector<RequestPtr> taken_;
+  std::vector<RequestPtr> to_tell_;
   Yielder yielder_;
 
   Duration spin_;
@@ -84,6 +85,7 @@ class Runner {
   std::vector<RequestPtr> inbox_;
   std::vector<Declaration> declarations_;
   std::unordered_set<CallKey, CallKey::Hash> names_in_flight_;
+  std::unordered_set<RequestPtr> awaiting_on_end_;
   Driver driver_ = Driver::kNobody;
   Rest rest_ = Rest::kNone;
   uint64_t caller_turns_ = 0;

@@ -1,0 +1,185 @@
+"""Reduces the gradients of frameworks that hand them over in a list, as tapes and Keras do."""
+
+import abc
+import enum
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from adaptrain._arrays import arrays
+from adaptrain._bucket_plan import Load, plan_buckets
+from adaptrain._process_sets import registered_id
+from adaptrain._recipe import Groups, Recipe
+from adaptrain._reduce_ops import Average, Max
+
+# A gradient is None, a dense tensor or a sparse one.
+Gradients = list[Any]
+
+
+class Form(enum.IntEnum):
+    """Of a gradient. Where ranks differ, all take the highest."""
+
+    NONE = 0
+    SPARSE = 1
+    DENSE = 2
+
+
+class Accumulator(Protocol):
+    def add(self, gradients: Gradients, finish: Callable[[Gradients], Gradients]) -> Gradients:
+        """The sums so far. After a step's last pass, what `finish` makes of them."""
+
+    def branch(self, after: Gradients, due: Callable[[], Any], early: Callable[[], Any]) -> Any:
+        """Calls `due` if the latest pass, which gave `after`, was a step's last."""
+
+
+class Exchange(abc.ABC):
+    """A framework says how to handle its tensors, in the abstract methods."""
+
+    # What an eager call raises when the ranks disagree.
+    _mismatch: ClassVar[type[Exception]]
+
+    def __init__(self, recipe: Recipe, scale_local_gradients: bool, local_layers: Any = None):
+        self.recipe = recipe
+        self._scales_local = scale_local_gradients
+        self._local_layers = _checked_layers(local_layers)
+        self._local_variables: list[Any] = []
+
+    @abc.abstractmethod
+    def key(self, variable: Any) -> Hashable:
+        """Equal for a variable and its wrappers, for as long as it lives."""
+
+    @abc.abstractmethod
+    def accumulator(self, variables: Sequence[Any], passes: int, averages: bool) -> Accumulator: ...
+
+    @abc.abstractmethod
+    def combine_steps(self, variables: Sequence[Any], step: Callable[[], Any]) -> Any:
+        """Takes a local step, and replaces each variable's change with the reduced change."""
+
+    @abc.abstractmethod
+    def _is_eager(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _can_overlap(self) -> bool:
+        """Whether buckets may travel while later gradients are being computed."""
+
+    @abc.abstractmethod
+    def _measure(self, variable: Any) -> tuple[Hashable, int]:
+        """Its dtype and its bytes."""
+
+    @abc.abstractmethod
+    def _form_of(self, gradient: Any) -> Form: ...
+
+    @abc.abstractmethod
+    def _convert(self, gradient: Any, variable: Any, form: Form) -> Any:
+        """The gradient in a form that is not lower, with zeros for None."""
+
+    @abc.abstractmethod
+    def _divide_by_size(self, gradient: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def _send(
+        self, name: str, gradients: Gradients, variables: Sequence[Any], op: int, after: Any
+    ) -> Gradients:
+        """One bucket's reduction, which must be refused unless the ranks' forms agree.
+
+        `after` is some gradient of the same backward pass, if there is any.
+        """
+
+    def add_local(self, variable: Any) -> None:
+        self._local_variables.append(variable)
+
+    def which_are_local(self, variables: Sequence[Any]) -> list[bool]:
+        # Layers are asked each time, since they may have been built since.
+        of_layers = (weight for layer in self._local_layers for weight in layer.trainable_weights)
+        keys = {*map(self.key, self._local_variables), *map(self.key, of_layers)}
+        return [bool(keys) and self.key(variable) in keys for variable in variables]
+
+    def takes_part(self) -> bool:
+        """Ranks outside the process set train by themselves."""
+        registered_id(self.recipe.process_set)  # It may have been removed.
+        return bool(self.recipe.process_set.included())
+
+    def reduce(self, gradients: Iterable[Any], variables: Sequence[Any]) -> Gradients:
+        reduced = self._reduce_shared(gradients, variables, self.recipe.op)
+        if not (self._scales_local and self.takes_part()):
+            return reduced
+        return [
+            self._divide_by_size(gradient) if is_local and gradient is not None else gradient
+            for gradient, is_local in zip(reduced, self.which_are_local(variables), strict=True)
+        ]
+
+    def reconcile(self, gradients: Iterable[Any], variables: Sequence[Any]) -> Gradients:
+        """For gradients that were reduced, but may have been changed differently since."""
+        return self._reduce_shared(gradients, variables, Average)
+
+    def _shared(self, variables: Sequence[Any]) -> list[Any]:
+        pairs = zip(variables, self.which_are_local(variables), strict=True)
+        return [variable for variable, is_local in pairs if not is_local]
+
+    def _reduce_shared(
+        self, gradients: Iterable[Any], variables: Sequence[Any], op: int
+    ) -> Gradients:
+        results = list(gradients)
+        if len(results) != len(variables):
+            raise ValueError(f"There are {len(results)} gradients for {len(variables)} variables.")
+        if not self.takes_part():
+            return results
+        is_local = self.which_are_local(variables)
+        # The backward pass reaches a model's variables in about the reverse order.
+        shared = [place for place in reversed(range(len(variables))) if not is_local[place]]
+        loads = [Load(self.key(variables[i]), *self._measure(variables[i])) for i in shared]
+        after = next((results[place] for place in shared if results[place] is not None), None)
+        for number, bucket in enumerate(plan_buckets(loads, self._groups())):
+            places = [shared[index] for index in bucket]
+            own = [results[place] for place in places], [variables[place] for place in places]
+            reduced = self._reduce_bucket(f"gradients.{number}", *own, op, after)
+            for place, gradient in zip(places, reduced, strict=True):
+                results[place] = gradient
+        return results
+
+    def _groups(self) -> Groups:
+        groups = self.recipe.groups
+        if isinstance(groups, list):
+            return [list(map(self.key, group)) for group in groups]
+        return groups or (0 if self._can_overlap() else 1)
+
+    def _reduce_bucket(
+        self, name: str, gradients: Gradients, variables: Sequence[Any], op: int, after: Any
+    ) -> Gradients:
+        if not self._is_eager():
+            return self._send(name, gradients, variables, op, after)
+        try:
+            return self._send(name, gradients, variables, op, after)
+        except self._mismatch as refusal:
+            # Asking first would keep early ranks from starting, in every step.
+            forms = self._agree_on_forms(name, gradients, refusal)
+        converted = list(map(self._convert, gradients, variables, forms))
+        return self._send(name, converted, variables, op, after)
+
+    def _agree_on_forms(self, name: str, gradients: Gradients, refusal: Exception) -> list[Form]:
+        own = np.array(list(map(self._form_of, gradients)), np.int8)
+        try:
+            highest = arrays.allreduce(
+                own, name=f"{name}.forms", op=Max, process_set=self.recipe.process_set
+            )
+        except Exception:
+            raise refusal from None
+        return list(map(Form, highest))
+
+
+def is_source(candidate: Any) -> bool:
+    """Whether it is a variable or tensor of any framework, and not a list of them."""
+    return hasattr(candidate, "shape") and hasattr(candidate, "dtype")
+
+
+def _checked_layers(layers: Any) -> list[Any]:
+    listed = list(layers) if isinstance(layers, list | tuple | set) else [layers]
+    if layers is None:
+        return []
+    # The class is asked, since an unbuilt model may refuse to list its weights.
+    if not all(hasattr(type(layer), "trainable_weights") for layer in listed):
+        raise ValueError(
+            f"local_layers is {layers!r}, but must be a Keras layer or a list of them."
+        )
+    return listed

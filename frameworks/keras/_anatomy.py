@@ -1,0 +1,60 @@
+"""Where the optimizers of Keras 3, and the two kinds of Keras 2, keep their state."""
+
+from typing import Any
+
+
+def innermost(optimizer: Any) -> Any:
+    """The one that a LossScaleOptimizer wraps, or this one."""
+    while (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
+        optimizer = inner
+    return optimizer
+
+
+def has_state(optimizer: Any) -> bool:
+    return any(vars(innermost(optimizer)).get(mark) for mark in ("built", "_built", "_slots"))
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    variables = optimizer.variables
+    listed = list(variables() if callable(variables) else variables)
+    # Keras 2 leaves out the state of loss scaling, and the legacy optimizers' learning rate.
+    scaling = getattr(vars(optimizer).get("_loss_scale"), "_weights", {})
+    settings = getattr(innermost(optimizer), "_hyper", {})
+    extras = (
+        *scaling.values(),
+        *settings.values(),
+        vars(innermost(optimizer)).get("_learning_rate"),
+    )
+    known = set(map(id, listed))
+    return listed + [one for one in extras if hasattr(one, "assign") and id(one) not in known]
+
+
+def slots_of(optimizer: Any, variable: Any) -> list[Any]:
+    """The state that belongs to one of the model's variables."""
+    optimizer = innermost(optimizer)
+    state = vars(optimizer)
+    if "_slots" in state:
+        try:
+            return [optimizer.get_slot(variable, name) for name in optimizer.get_slot_names()]
+        except KeyError:
+            return []
+    places = state.get("_trainable_variables_indices") or state.get("_index_dict") or {}
+    if (place := places.get(optimizer._var_key(variable))) is None:
+        return []
+    return [
+        slots[place]
+        for name, slots in state.items()
+        if isinstance(slots, list) and len(slots) == len(places) and name != "_variables"
+    ]
+
+
+def velocities_of(optimizer: Any) -> list[Any]:
+    """Those of SGD and RMSprop with momentum, which have the learning rate multiplied in."""
+    optimizer = innermost(optimizer)
+    state = vars(optimizer)
+    if "_slots" in state:
+        return [slots["momentum"] for slots in state["_slots"].values() if "momentum" in slots]
+    if not state.get("momentum"):
+        return []
+    velocities = state.get("momentums") or state.get("_momentums") or []
+    return [one for one in velocities if one is not None]

@@ -1,0 +1,47 @@
+"""Which Keras the program uses, and on which backend."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+# The switch that tf.keras follows.
+IS_KERAS_2 = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
+
+keras: Any = importlib.import_module("tf_keras" if IS_KERAS_2 else "keras")
+IS_KERAS_2 = IS_KERAS_2 or not hasattr(keras, "ops")
+BACKEND = "tensorflow" if IS_KERAS_2 else keras.backend.backend()
+
+if BACKEND not in ("tensorflow", "torch"):
+    raise ImportError(
+        f"adaptrain cannot reduce the gradients of Keras's {BACKEND} backend. Set "
+        "KERAS_BACKEND=tensorflow or KERAS_BACKEND=torch before Keras is imported."
+    )
+
+
+def keras_of(thing: Any) -> Any:
+    """The Keras that a model or optimizer belongs to, or None. A program may have both."""
+    for library in (keras, sys.modules.get("tf_keras"), sys.modules.get("keras")):
+        if library is None:
+            continue
+        kinds = [library.Model, library.optimizers.Optimizer]
+        if not hasattr(library, "ops"):
+            kinds.append(library.optimizers.legacy.Optimizer)
+        if isinstance(thing, tuple(kinds)):
+            return library
+    return None
+
+
+def read(variable: Any) -> np.ndarray[Any, Any]:
+    """A copy of its value."""
+    get = keras.backend.get_value if IS_KERAS_2 else keras.ops.convert_to_numpy
+    return np.array(get(variable))
+
+
+def write(variable: Any, value: Any) -> None:
+    if IS_KERAS_2:
+        keras.backend.set_value(variable, value)
+    else:
+        variable.assign(value)

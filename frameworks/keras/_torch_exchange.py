@@ -1,0 +1,103 @@
+"""Reduces lists of gradients on Keras's PyTorch backend."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from adaptrain._errors import HorovodInternalError
+from adaptrain._exchange import Exchange, Form, Gradients
+from adaptrain._reduce_ops import Average
+from adaptrain.torch._tensors import tensors
+
+# Keras has imported the compiler already, so the public decorator costs nothing here.
+untraced = torch.compiler.disable
+
+
+class _Accumulator:
+    def __init__(self, variables: Sequence[Any], passes: int, averages: bool) -> None:
+        self._variables = list(variables)  # Their ids are its key.
+        self._passes, self._divisor = passes, passes if averages else 1
+        self._sums: Gradients = [None] * len(variables)
+        self._count = 0
+
+    def add(self, gradients: Gradients, finish: Callable[[Gradients], Gradients]) -> Gradients:
+        totals = list(map(_plus, self._sums, gradients))
+        self._count = (self._count + 1) % self._passes
+        if self._count:
+            self._sums = totals
+            return totals
+        self._sums = [None] * len(totals)
+        return finish([None if total is None else total / self._divisor for total in totals])
+
+    def branch(self, after: Gradients, due: Callable[[], Any], early: Callable[[], Any]) -> Any:
+        return early() if self._count else due()
+
+
+def _plus(total: Any, gradient: Any) -> Any:
+    if gradient is None:
+        return total
+    dense = torch.as_tensor(gradient).detach().to_dense()
+    return dense.clone() if total is None else total + dense
+
+
+class TorchExchange(Exchange):
+    _mismatch = HorovodInternalError
+
+    def key(self, variable: Any) -> Hashable:
+        return id(variable)
+
+    def accumulator(self, variables: Sequence[Any], passes: int, averages: bool) -> _Accumulator:
+        return _Accumulator(variables, passes, averages)
+
+    def combine_steps(self, variables: Sequence[Any], step: Callable[[], Any]) -> Any:
+        shared = self._shared(variables)
+        starts = [one.value.detach().clone() for one in shared]
+        stepped = step()
+        changes = [one.value.detach() - start for one, start in zip(shared, starts, strict=True)]
+        for one, start, change in zip(shared, starts, self.reduce(changes, shared), strict=True):
+            one.assign(start + change)
+        return stepped
+
+    def _is_eager(self) -> bool:
+        return True
+
+    def _can_overlap(self) -> bool:
+        return False
+
+    def _measure(self, variable: Any) -> tuple[Hashable, int]:
+        return variable.dtype, variable.value.nbytes
+
+    def _form_of(self, gradient: Any) -> Form:
+        return Form.NONE if gradient is None else Form.DENSE
+
+    def _convert(self, gradient: Any, variable: Any, form: Form) -> Any:
+        return torch.zeros_like(variable.value) if form > self._form_of(gradient) else gradient
+
+    def _divide_by_size(self, gradient: Any) -> Any:
+        return gradient / self.recipe.size
+
+    def _send(
+        self, name: str, gradients: Gradients, variables: Sequence[Any], op: int, after: Any
+    ) -> Gradients:
+        recipe = self.recipe
+        packed = {
+            place: recipe.compression.compress(torch.as_tensor(gradient).detach().to_dense())
+            for place, gradient in enumerate(gradients)
+            if gradient is not None
+        }
+        # An empty tensor holds the place of None, so that ranks cannot pair different variables.
+        absent = torch.empty(0, dtype=next((one.dtype for one, _ in packed.values()), None)), None
+        factor = recipe.gradient_predivide_factor if op == Average else 1.0
+        reduced = tensors.grouped_allreduce(
+            [packed.get(place, absent)[0] for place in range(len(gradients))],
+            name=name,
+            op=op,
+            prescale_factor=1 / factor,
+            postscale_factor=factor,
+            process_set=recipe.process_set,
+        )
+        return [
+            recipe.compression.decompress(one, packed[place][1]) if place in packed else None
+            for place, one in enumerate(reduced)
+        ]

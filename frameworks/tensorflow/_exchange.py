@@ -1,0 +1,128 @@
+"""Reduces lists of TensorFlow's gradients."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from adaptrain._exchange import Exchange, Form, Gradients
+from adaptrain._native import ALLREDUCE
+from adaptrain._process_sets import registered_id
+from adaptrain._reduce_ops import Average
+from adaptrain.tensorflow._accumulator import VariableAccumulator
+from adaptrain.tensorflow._calls import Call
+from adaptrain.tensorflow._graphs import in_session, is_compiling, once
+from adaptrain.tensorflow._sparse import (
+    as_dense,
+    check_sparse_reduction,
+    divide_by_size,
+    is_sparse,
+    reduce_sparse,
+)
+
+_ADVICE = (
+    "These are gradients, where shape [0] stands for None and [0, 0] for IndexedSlices. In a "
+    "graph, all ranks must have gradients of the same kind for the same variables: pass "
+    "unconnected_gradients='zero' to the tape's gradient(), or sparse_as_dense=True."
+)
+
+
+class TensorFlowExchange(Exchange):
+    _mismatch = tf.errors.FailedPreconditionError
+
+    def key(self, variable: Any) -> Hashable:
+        return id(getattr(variable, "handle", variable))
+
+    def accumulator(
+        self, variables: Sequence[Any], passes: int, averages: bool
+    ) -> VariableAccumulator:
+        return VariableAccumulator(variables, passes, averages)
+
+    def combine_steps(self, variables: Sequence[Any], step: Callable[[], Any]) -> Any:
+        shared = self._shared(variables)
+        # Copies, since a session's variables may change under what was read from them.
+        starts = [tf.raw_ops.DeepCopy(x=one) if in_session() else _read(one) for one in shared]
+        with once(starts):
+            stepped = step()
+        with once(stepped):
+            changes = [_read(one) - start for one, start in zip(shared, starts, strict=True)]
+        triples = zip(shared, starts, self.reduce(changes, shared), strict=True)
+        with once([one.assign(start + change) for one, start, change in triples]):
+            return tf.no_op() if in_session() else stepped
+
+    def _is_eager(self) -> bool:
+        return bool(tf.executing_eagerly())
+
+    def _can_overlap(self) -> bool:
+        return not (tf.executing_eagerly() or is_compiling())
+
+    def _measure(self, variable: Any) -> tuple[Hashable, int]:
+        dtype = tf.as_dtype(variable.dtype).base_dtype
+        # A watched tensor's shape may be known on some ranks only, and all need the same buckets.
+        elements = hasattr(variable, "assign") and tf.TensorShape(variable.shape).num_elements()
+        return dtype, (elements or 0) * dtype.size
+
+    def _form_of(self, gradient: Any) -> Form:
+        if gradient is None:
+            return Form.NONE
+        stays_sparse = is_sparse(gradient) and not (self.recipe.sparse_as_dense or is_compiling())
+        return Form.SPARSE if stays_sparse else Form.DENSE
+
+    def _convert(self, gradient: Any, variable: Any, form: Form) -> Any:
+        if form == Form.DENSE:
+            return as_dense(gradient, variable)
+        if form == Form.SPARSE and gradient is None:
+            no_rows = tf.zeros([0, *variable.shape[1:]], variable.dtype)
+            return tf.IndexedSlices(no_rows, tf.zeros([0], tf.int64), tf.shape(variable))
+        return gradient
+
+    def _divide_by_size(self, gradient: Any) -> Any:
+        return divide_by_size(gradient, registered_id(self.recipe.process_set))
+
+    def _send(
+        self, name: str, gradients: Gradients, variables: Sequence[Any], op: int, after: Any
+    ) -> Gradients:
+        if tf.distribute.has_strategy():
+            raise RuntimeError(
+                "adaptrain cannot reduce gradients within a tf.distribute strategy. Remove the "
+                "strategy, and start one rank for each of its replicas."
+            )
+        compression, set_id = self.recipe.compression, registered_id(self.recipe.process_set)
+        forms = list(map(self._form_of, gradients))
+        sparse = [place for place, form in enumerate(forms) if form == Form.SPARSE]
+        if sparse:
+            check_sparse_reduction(op)
+        packed = {
+            place: compression.compress(as_dense(gradients[place], variables[place]))
+            for place, form in enumerate(forms)
+            if form == Form.DENSE
+        }
+        # Empty tensors hold the others' places, so that ranks cannot pair different variables.
+        dtype = next((tensor.dtype for tensor, _ in packed.values()), tf.float32)
+        tensors = [
+            packed[place][0] if form == Form.DENSE else tf.constant([], dtype, [0] * (1 + form))
+            for place, form in enumerate(forms)
+        ]
+        factor = self.recipe.gradient_predivide_factor if op == Average else 1.0
+        call = Call(ALLREDUCE, name, set_id, op, 0, 1 / factor, factor, advice=_ADVICE)
+        # Or an op on constants could start in a step that fails, as the one after the data does.
+        with once([] if packed else after):
+            reduced, _ = call.run(tensors)
+        results: Gradients = [None] * len(gradients)
+        for place, (_, context) in packed.items():
+            results[place] = compression.decompress(reduced[place], context)
+        if sparse:
+            with once(reduced):
+                slices = [gradients[place] for place in sparse]
+                gathered = reduce_sparse(slices, f"{name}.sparse", op, set_id)
+            for place, gradient in zip(sparse, gathered, strict=True):
+                results[place] = gradient
+        return results
+
+
+def backend_variable(variable: Any) -> Any:
+    """The one that a variable of Keras 3 wraps."""
+    return variable if isinstance(variable, tf.Variable | tf.Tensor) else variable.value
+
+
+def _read(variable: Any) -> Any:
+    return backend_variable(variable).read_value()

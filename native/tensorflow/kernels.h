@@ -1,0 +1,26 @@
+// What the graph ops do.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "engine/gateway.h"
+#include "tensorflow/c_api.h"
+
+namespace adaptrain::tf {
+
+// Set once, before any op can run.
+inline std::atomic<Gateway*> gateway = nullptr;
+
+// A collective's inputs. Its tensors come last, and its results follow the rows.
+enum Input : uint8_t { kName, kScales, kSplits, kTurn, kFirstTensor };
+enum Output : uint8_t { kRows, kFirstResult };
+
+// By the numbers that Python passes. Throws Failure.
+int32_t answer(int64_t question, int64_t process_set_id);
+
+void register_collective_kernel(const char* op, Collective collective);
+void register_join_kernel(const char* op);
+void register_question_kernel(const char* op);
+
+}  // namespace adaptrain::tf
