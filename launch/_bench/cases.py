@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from adaptrain.launch._bench.globs import select_names
 
@@ -24,6 +24,11 @@ class Collective(str, enum.Enum):
     ALLGATHER = "allgather"
     REDUCESCATTER = "reducescatter"
     ALLTOALL = "alltoall"
+
+
+class Framework(str, enum.Enum):
+    PYTORCH = "PyTorch"
+    TENSORFLOW = "TensorFlow"
 
 
 class Figure(str, enum.Enum):
@@ -81,6 +86,7 @@ class Case:
     idle_seconds: float = 0.0
     warm_up_rounds: int = 1
     collective: Collective = Collective.ALLREDUCE
+    framework: Framework = Framework.PYTORCH
 
     @property
     def statistic(self) -> str:
@@ -154,6 +160,15 @@ def _training(name: str, layout: Layout, rounds: int, calls: int, late_by: float
     )
 
 
+def _in_tensorflow(case: Case) -> Case:
+    return replace(
+        case,
+        name=case.name.replace("train/", "train-tf/"),
+        summary=f"{case.summary}, in tf.function",
+        framework=Framework.TENSORFLOW,
+    )
+
+
 def _resources(place: str, layout: Layout) -> list[Case]:
     return [
         # First, since memory that an earlier case took and freed could be reused unseen.
@@ -205,7 +220,12 @@ def _resources(place: str, layout: Layout) -> list[Case]:
     ]
 
 
-# Neighbours with the same layout share their jobs, which are slow to start.
+_TRAINING_ACROSS_HOSTS = (
+    _training("hosts", Layout.HOSTS, rounds=5, calls=3),
+    _training("hosts-one-late", Layout.HOSTS, rounds=5, calls=3, late_by=0.2),
+)
+
+# Neighbours with the same layout and framework share their jobs, which are slow to start.
 CASES = (
     _back_to_back("64 MiB", 64 * MIB, calls=4),
     _back_to_back("4 MiB", 4 * MIB, calls=50),
@@ -214,8 +234,7 @@ CASES = (
     _back_to_back("4 KiB", 4 * KIB, calls=200, named=False),
     *_other_collectives("local", Layout.LOCAL),
     _training("local", Layout.LOCAL, rounds=9, calls=10),
-    _training("hosts", Layout.HOSTS, rounds=5, calls=3),
-    _training("hosts-one-late", Layout.HOSTS, rounds=5, calls=3, late_by=0.2),
+    *_TRAINING_ACROSS_HOSTS,
     *_other_collectives("hosts", Layout.HOSTS),
     _tail("one-late", "one rank 0.4 s late", Arrivals(1, 0.4)),
     _tail("two-late", "two ranks 0.4 s late together", Arrivals(2, 0.4)),
@@ -223,6 +242,7 @@ CASES = (
     _tail("slightly-late", "one rank 0.07 s late", Arrivals(1, 0.07)),
     _tail("together", "all ranks together", Arrivals()),
     _tail("slots-one-late", "one rank 0.4 s late", Arrivals(1, 0.4), Layout.SLOTS, rounds=5),
+    *map(_in_tensorflow, _TRAINING_ACROSS_HOSTS),
     *_resources("local", Layout.LOCAL),
     *_resources("hosts", Layout.HOSTS),
 )

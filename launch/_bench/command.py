@@ -68,7 +68,7 @@ def bench(
     hostfile: BinaryIO | None,
     output: Path,
 ) -> None:
-    """Measures adaptrain beside Open MPI, Gloo and DDP, and checks every result.
+    """Measures adaptrain beside Open MPI, Gloo, DDP and tf.distribute, and checks every result.
 
     Cases across hosts run on a testbed of four network namespaces with 1 Gbit/s links, which needs
     root. The exit status is 1 if a contender fails or gives a wrong result.

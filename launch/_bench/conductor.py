@@ -7,10 +7,11 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-from adaptrain.launch._bench.cases import GIB, Case
+from adaptrain.launch._bench.cases import GIB, Case, Framework
 from adaptrain.launch._bench.cluster import Placement, UnsuitableClusterError, place
 from adaptrain.launch._bench.contenders import Contender, Library, missing_reason
 from adaptrain.launch._bench.job import Job, JobError
+from adaptrain.launch._bench.protocol import Address
 from adaptrain.launch._bench.results import CaseResult, Entry
 from adaptrain.launch._bench.rounds import WrongResultError, run_round
 
@@ -25,7 +26,7 @@ class Conductor:
         self._user_slots = user_slots
         self._missing_reason = functools.cache(missing_reason)
         self._jobs: dict[str, Job] = {}
-        self._jobs_serve: tuple[Placement, bool] | None = None
+        self._jobs_serve: tuple[Placement, Framework, bool] | None = None
 
     def __enter__(self) -> Conductor:
         return self
@@ -59,9 +60,10 @@ class Conductor:
         return CaseResult(case, entries, placement)
 
     def _start_jobs(self, case: Case, placement: Placement, entries: list[Entry]) -> None:
-        if self._jobs_serve != (placement, case.figure.is_resource):
+        purpose = (placement, case.framework, case.figure.is_resource)
+        if self._jobs_serve != purpose:
             self._close_jobs()
-            self._jobs_serve = (placement, case.figure.is_resource)
+            self._jobs_serve = purpose
         for entry in _running(entries):
             if entry.contender.job_name not in self._jobs:
                 self._jobs[entry.contender.job_name] = Job(entry.contender, placement)
@@ -113,7 +115,13 @@ def _running(entries: list[Entry]) -> Iterator[Entry]:
 
 
 def _prepare(job: Job, case: Case, contender: Contender) -> dict[str, object]:
-    needs_store = contender.library in (Library.GLOO, Library.DDP, Library.BACKEND)
-    store = job.call("open_store")[0] if needs_store else None
-    descriptions: list[dict[str, object]] = job.call("prepare", case, contender, store)
+    addresses = _meeting_places(job, contender.library)
+    descriptions: list[dict[str, object]] = job.call("prepare", case, contender, addresses)
     return descriptions[0]
+
+
+def _meeting_places(job: Job, library: Library) -> list[Address]:
+    """What the library's ranks must be told to find each other: a store, or each one's port."""
+    if library in (Library.GLOO, Library.DDP, Library.BACKEND):
+        return job.call("open_store")[:1]
+    return job.call("reserve_port") if library is Library.MWMS else []

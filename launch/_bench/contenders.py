@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adaptrain.launch._bench.cases import Case, Collective, Figure
+from adaptrain.launch._bench.cases import Case, Collective, Figure, Framework
 from adaptrain.launch._bench.globs import select_names
 from adaptrain.launch._find_mpi import MpiUnavailable, find_mpi
 
@@ -15,9 +15,16 @@ from adaptrain.launch._find_mpi import MpiUnavailable, find_mpi
 class Library(str, enum.Enum):
     ADAPTRAIN = "adaptrain"
     BACKEND = "adaptrain through torch.distributed"
+    TAPE = "adaptrain through TensorFlow"
     OPEN_MPI = "Open MPI"
     GLOO = "Gloo"
     DDP = "DDP"
+    MWMS = "MultiWorkerMirroredStrategy"
+
+    @property
+    def framework(self) -> Framework:
+        """Whose cases the library enters."""
+        return Framework.TENSORFLOW if self in (Library.TAPE, Library.MWMS) else Framework.PYTORCH
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,12 @@ class Contender:
     library: Library
     # Forces adaptrain's allreduce algorithm, or Open MPI's for every collective.
     algorithm: str | None = None
+    # The size of DDP's buckets, or of MultiWorkerMirroredStrategy's packs.
     bucket_cap_mb: int | None = None
 
     @property
     def is_peer(self) -> bool:
-        return self.library not in (Library.ADAPTRAIN, Library.BACKEND)
+        return self.library not in (Library.ADAPTRAIN, Library.BACKEND, Library.TAPE)
 
     @property
     def runs_by_default(self) -> bool:
@@ -40,14 +48,16 @@ class Contender:
     def job_name(self) -> str:
         """Algorithms are forced for a whole process, and Open MPI is faster without threads.
 
-        A process also has only one default group of torch.distributed. The others share a job,
-        because each process takes seconds to import PyTorch.
+        A process also has only one default group of torch.distributed, and a strategy takes over
+        TensorFlow's runtime. The others share a job, because a framework takes seconds to import.
         """
-        if self.library is Library.BACKEND:
-            return "backend"
+        if self.library in (Library.BACKEND, Library.TAPE, Library.MWMS):
+            return self.library.name
         return self.name if self.algorithm or self.library is Library.OPEN_MPI else "torch"
 
     def enters(self, case: Case) -> bool:
+        if Framework.TENSORFLOW in (case.framework, self.library.framework):
+            return case.framework is self.library.framework
         is_allreduce = case.collective is Collective.ALLREDUCE
         if self.library is Library.ADAPTRAIN:
             return is_allreduce or self.algorithm is None
@@ -65,11 +75,14 @@ CONTENDERS = (
     Contender("adaptrain-doubling", Library.ADAPTRAIN, algorithm="doubling"),
     Contender("adaptrain-dist", Library.BACKEND),
     Contender("adaptrain-dist-2mb", Library.BACKEND, bucket_cap_mb=2),
+    Contender("adaptrain-tf", Library.TAPE),
     Contender("openmpi", Library.OPEN_MPI),
     Contender("openmpi-ring", Library.OPEN_MPI, algorithm="ring"),
     Contender("gloo", Library.GLOO),
     Contender("ddp", Library.DDP),
     Contender("ddp-2mb", Library.DDP, bucket_cap_mb=2),
+    Contender("mwms", Library.MWMS),
+    Contender("mwms-4mb", Library.MWMS, bucket_cap_mb=4),
 )
 
 
@@ -83,6 +96,8 @@ def select_contenders(patterns: Sequence[str]) -> list[Contender]:
 
 def missing_reason(library: Library) -> str | None:
     """Why the library cannot run here, or None if it can."""
+    if library.framework is Framework.TENSORFLOW:
+        return None if importlib.util.find_spec("tensorflow") else "TensorFlow is not installed"
     if library is not Library.OPEN_MPI:
         return None if importlib.util.find_spec("torch") else "PyTorch is not installed"
     try:

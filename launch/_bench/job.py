@@ -54,7 +54,11 @@ class Job:
         environment = {
             # Gloo's store warns about every address that has no name.
             "TORCH_CPP_LOG_LEVEL": "ERROR",
+            # TensorFlow reports on the machine's processor and GPUs from every rank.
+            "TF_CPP_MIN_LOG_LEVEL": "2",
             **os.environ,
+            # TensorFlow imports Keras, which imports the framework named here.
+            "KERAS_BACKEND": "tensorflow",
             "OMP_NUM_THREADS": "1",
             INVITATION_VARIABLE: self._invitation.encode(),
         }

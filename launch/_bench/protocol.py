@@ -18,6 +18,9 @@ from adaptrain._bootstrap.handshake import Channel, Credentials, dial, dial_any
 
 INVITATION_VARIABLE = "_ADAPTRAIN_BENCH"
 
+# A host and a port.
+Address = tuple[str, int]
+
 
 @dataclass(frozen=True)
 class Invitation:

@@ -44,6 +44,12 @@ open_mpi._bind = bind
 server.serve()
 """
 
+WORKER_WITHOUT_TENSORFLOW = """
+import sys
+sys.modules["tensorflow"] = None
+import adaptrain.launch._bench.worker.__main__
+"""
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
@@ -112,6 +118,17 @@ def test_a_missing_peer_is_reported_and_is_no_error(run, monkeypatch):
     assert cases["size/4KiB"]["contenders"]["openmpi"]["status"] == "missing"
 
 
+def test_without_tensorflow_its_contenders_are_missing_and_no_other_enters(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    monkeypatch.setattr(_testbed, "unavailable_reason", lambda: None)
+    outcome, cases = run("--case train-tf/*")
+    assert outcome.exit_code == 0
+    assert "mwms is missing: TensorFlow is not installed" in outcome.stdout
+    for name in ("train-tf/hosts", "train-tf/hosts-one-late"):
+        statuses = {key: entry["status"] for key, entry in cases[name]["contenders"].items()}
+        assert statuses == dict.fromkeys(["adaptrain-tf", "mwms", "mwms-4mb"], "missing")
+
+
 def test_without_the_testbed_its_cases_are_skipped_with_the_reason(run, monkeypatch):
     monkeypatch.setattr(_testbed, "unavailable_reason", lambda: "the testbed needs root")
     outcome, cases = run("--case tail/together --contender gloo")
@@ -122,6 +139,7 @@ def test_without_the_testbed_its_cases_are_skipped_with_the_reason(run, monkeypa
 
 @needs_torch
 def test_a_run_writes_its_table_samples_and_plot(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "WORKER_COMMAND", [sys.executable, "-c", WORKER_WITHOUT_TENSORFLOW])
     monkeypatch.setenv("ADAPTRAIN_STAGING_MB", "96")
     monkeypatch.setenv("HOROVOD_CACHE_CAPACITY", "512")
     outcome, cases = run(

@@ -8,6 +8,7 @@ import pytest
 from adaptrain.launch._bench.cases import CASES, Collective
 from adaptrain.launch._bench.contenders import select_contenders
 from adaptrain.launch._bench.protocol import Setup
+from adaptrain.launch._bench.worker import mlp
 from adaptrain.launch._bench.worker.sums import Sums
 from adaptrain.launch._bench.worker.transfers import Transfers
 from adaptrain.launch._bench.worker.worker import Worker
@@ -142,6 +143,11 @@ def test_the_mlp_has_98_tensors_of_12_7_mb(training):
     assert (len(sizes), round(sum(sizes) / 1e6, 1)) == (98, 12.7)
 
 
+def test_tensorflows_mlp_has_the_shapes_of_pytorchs(training):
+    shapes = [tuple(weights.shape) for weights in training.build_model().parameters()]
+    assert [weights.T.shape for weights in mlp.initial_weights().values()] == shapes
+
+
 def test_training_passes_on_the_whole_batch_and_each_round_starts_afresh(training):
     workload = train_alone(training, size=1)
     assert workload.fault() is None
@@ -161,7 +167,7 @@ def test_the_backends_contender_runs_on_the_backend(training):
     worker.set_up(Setup(1, False, False, [0], False))
     try:
         for name in ("alltoall/hosts", "train/hosts"):
-            worker.prepare(CASE[name], contender, worker.open_store())
+            worker.prepare(CASE[name], contender, [worker.open_store()])
             worker.refill(contender, 0)
             worker.run(contender, 0.0, [0.0] * CASE[name].calls)
             assert worker.audit(contender).fault is None

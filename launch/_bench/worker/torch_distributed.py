@@ -13,18 +13,18 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 from torch.nn.parallel import DistributedDataParallel
 
-from adaptrain._bootstrap.addresses import is_loopback, local_addresses
 from adaptrain._settings import Settings
 from adaptrain.launch._bench.cases import Case, Collective, Figure
 from adaptrain.launch._bench.contenders import Contender
-from adaptrain.launch._bench.protocol import Setup
+from adaptrain.launch._bench.protocol import Address, Setup
+from adaptrain.launch._bench.worker.addresses import family_of, own_address
 from adaptrain.launch._bench.worker.interfaces import Backend, Workload
 from adaptrain.launch._bench.worker.sums import Floats, Sums
 from adaptrain.launch._bench.worker.training import Training
 from adaptrain.launch._bench.worker.transfers import ROOT, Transfers
 
 
-def open_store(across_hosts: bool) -> tuple[str, int]:
+def open_store(across_hosts: bool) -> Address:
     """Opens the place where the ranks meet, once, and returns its address."""
     store = _serve_store(across_hosts)
     return store.host, store.port
@@ -32,27 +32,17 @@ def open_store(across_hosts: bool) -> tuple[str, int]:
 
 @functools.cache
 def _serve_store(across_hosts: bool) -> TCPStore:
-    address, _ = _own_address(across_hosts)
+    address, _ = own_address(across_hosts)
     # Left to itself, the store would listen on every interface.
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, 0), family=family)
+    listener = socket.create_server((address, 0), family=family_of(address))
     port = listener.getsockname()[1]
     return TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def _own_address(across_hosts: bool) -> tuple[str, str]:
-    """The address that adaptrain would try first, and its interface."""
-    interfaces = Settings.from_environment().interfaces if across_hosts else ()
-    for address, interface in local_addresses().items():
-        if is_loopback(address) != across_hosts and (not interfaces or interface in interfaces):
-            return address, interface
-    raise ConnectionError(f"{socket.gethostname()} has no interface that Gloo could use")
-
-
 class TorchDistributed(Backend):
-    def __init__(self, backend: str, rank: int, setup: Setup, store: tuple[str, int]) -> None:
+    def __init__(self, backend: str, rank: int, setup: Setup, store: Address) -> None:
         self._backend, self._rank, self._setup, self._store = backend, rank, setup, store
 
     def start(self) -> None:
@@ -60,7 +50,7 @@ class TorchDistributed(Backend):
             return
         torch.set_num_threads(1)
         if self._backend == "gloo":
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", _own_address(self._setup.across_hosts)[1])
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", own_address(self._setup.across_hosts)[1])
         else:
             importlib.import_module("adaptrain.torch.distributed")
         store = TCPStore(*self._store)

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
 
 from adaptrain.launch._bench.cases import Case
-
-_BLOCKS, _WIDTH, _HIDDEN, _CLASSES = 16, 256, 384, 10
-_BATCH = 16
-_LEARNING_RATE = 0.01
-# Of the distance that a tensor has moved. Rounding stays far below; a lost gradient far above.
-_TOLERANCE = 0.003
+from adaptrain.launch._bench.worker import mlp
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 Distribute = Callable[[nn.Module, torch.optim.Optimizer], tuple[nn.Module, torch.optim.Optimizer]]
@@ -25,7 +19,10 @@ class _Residual(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.branch = nn.Sequential(
-            nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _HIDDEN), nn.GELU(), nn.Linear(_HIDDEN, _WIDTH)
+            nn.LayerNorm(mlp.WIDTH),
+            nn.Linear(mlp.WIDTH, mlp.HIDDEN),
+            nn.GELU(),
+            nn.Linear(mlp.HIDDEN, mlp.WIDTH),
         )
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
@@ -35,7 +32,9 @@ class _Residual(nn.Module):
 
 def build_model() -> nn.Module:
     torch.manual_seed(0)
-    return nn.Sequential(*(_Residual() for _ in range(_BLOCKS)), nn.Linear(_WIDTH, _CLASSES))
+    return nn.Sequential(
+        *(_Residual() for _ in range(mlp.BLOCKS)), nn.Linear(mlp.WIDTH, mlp.CLASSES)
+    )
 
 
 class Training:
@@ -65,28 +64,23 @@ class Training:
         if self._rank != 0:
             return None
         reference = _reference(self._steps, self._size)
-        for name, weights in self._model.state_dict().items():
-            moved = torch.dist(reference[name], self._initial[name])
-            error = float(torch.dist(weights, reference[name]) / moved)
-            if not error <= _TOLERANCE:
-                return f"the update of {name} is {error:.1%} off one process's on the whole batch"
-        return None
+        return mlp.update_fault(_as_arrays(self._initial), self._weights(), reference)
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for weights in self._model.state_dict().values():
-            digest.update(weights.numpy())
-        return digest.hexdigest()
+        return mlp.digest_of(self._weights())
+
+    def _weights(self) -> mlp.Weights:
+        return _as_arrays(self._model.state_dict())
 
 
 def _optimizer(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.SGD(model.parameters(), lr=_LEARNING_RATE)
+    return torch.optim.SGD(model.parameters(), lr=mlp.LEARNING_RATE)
 
 
 def _batch(step: int, ranks: Iterable[int]) -> Batch:
-    generators = [torch.Generator().manual_seed(rank * 1000 + step) for rank in ranks]
-    features = [torch.randn(_BATCH, _WIDTH, generator=one) for one in generators]
-    labels = [torch.randint(_CLASSES, (_BATCH,), generator=one) for one in generators]
+    generators = [torch.Generator().manual_seed(mlp.batch_seed(rank, step)) for rank in ranks]
+    features = [torch.randn(mlp.BATCH, mlp.WIDTH, generator=one) for one in generators]
+    labels = [torch.randint(mlp.CLASSES, (mlp.BATCH,), generator=one) for one in generators]
     return torch.cat(features), torch.cat(labels)
 
 
@@ -101,10 +95,14 @@ def _copy_weights(model: nn.Module) -> dict[str, torch.Tensor]:
     return {name: weights.clone() for name, weights in model.state_dict().items()}
 
 
+def _as_arrays(tensors: dict[str, torch.Tensor]) -> mlp.Weights:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+
 @functools.cache
-def _reference(steps: int, size: int) -> dict[str, torch.Tensor]:
+def _reference(steps: int, size: int) -> mlp.Weights:
     model = build_model()
     optimizer = _optimizer(model)
     for step in range(steps):
         _step(model, optimizer, _batch(step, range(size)))
-    return _copy_weights(model)
+    return _as_arrays(model.state_dict())

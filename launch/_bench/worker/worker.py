@@ -14,7 +14,8 @@ from adaptrain._bootstrap.addresses import network_identity
 from adaptrain.launch import _testbed
 from adaptrain.launch._bench.cases import Case, Figure
 from adaptrain.launch._bench.contenders import Contender, Library
-from adaptrain.launch._bench.protocol import Audit, Seat, Setup, Timing
+from adaptrain.launch._bench.protocol import Address, Audit, Seat, Setup, Timing
+from adaptrain.launch._bench.worker.addresses import reserve_port
 from adaptrain.launch._bench.worker.interfaces import Backend, Workload
 
 
@@ -44,21 +45,24 @@ class Worker:
     def clock(self) -> float:
         return time.monotonic()
 
-    def open_store(self) -> tuple[str, int] | None:
+    def open_store(self) -> Address | None:
         """Only rank 0 opens it, but the others use the time to import PyTorch too."""
         from adaptrain.launch._bench.worker.torch_distributed import open_store
 
         return open_store(self._setup.across_hosts) if self._rank == 0 else None
 
+    def reserve_port(self) -> Address:
+        return reserve_port(self._setup.across_hosts)
+
     def prepare(
-        self, case: Case, contender: Contender, store: tuple[str, int] | None
+        self, case: Case, contender: Contender, addresses: list[Address]
     ) -> dict[str, object]:
         if case != self._case:
             self._case = case
             self._workloads.clear()
         backend = self._backends.get(contender.library)
         if backend is None:
-            backend = self._load(contender, store)
+            backend = self._load(contender, addresses)
             # After the imports, but before the library can set memory aside.
             self._resident_before_start = psutil.Process().memory_info().rss
             backend.start()
@@ -124,16 +128,24 @@ class Worker:
             raise RuntimeError("No case has been prepared.")
         return self._case
 
-    def _load(self, contender: Contender, store: tuple[str, int] | None) -> Backend:
+    def _load(self, contender: Contender, addresses: list[Address]) -> Backend:
         if contender.library is Library.OPEN_MPI:
             from adaptrain.launch._bench.worker.open_mpi import OpenMpi
 
             return OpenMpi(self._rank, self._setup, ring=contender.algorithm == "ring")
-        if store is not None:
+        if contender.library is Library.TAPE:
+            from adaptrain.launch._bench.worker.adaptrain_tensorflow import AdaptrainTape
+
+            return AdaptrainTape(self._rank, self._setup)
+        if contender.library is Library.MWMS:
+            from adaptrain.launch._bench.worker.tf_distribute import MultiWorkerMirrored
+
+            return MultiWorkerMirrored(self._rank, addresses)
+        if contender.library is not Library.ADAPTRAIN:
             from adaptrain.launch._bench.worker.torch_distributed import TorchDistributed
 
             backend = "adaptrain" if contender.library is Library.BACKEND else "gloo"
-            return TorchDistributed(backend, self._rank, self._setup, store)
+            return TorchDistributed(backend, self._rank, self._setup, addresses[0])
         from adaptrain.launch._bench.worker.adaptrain_torch import Adaptrain
 
         return Adaptrain(self._rank, self._setup)
