@@ -1,7 +1,9 @@
 """The examples run as scripts, within one job so that each library is imported once."""
 
 import contextlib
+import importlib.util
 import io
+import os
 import re
 import runpy
 import sys
@@ -19,10 +21,21 @@ from support.jobs import Job
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXT = "A ring passes sums along, and a chain passes them on. Café!\r\n" * 4
 
+needs_tensorflow = pytest.mark.skipif(
+    not importlib.util.find_spec("tensorflow"), reason="needs TensorFlow"
+)
+
 
 @pytest.fixture(scope="module")
 def job():
-    with Job("aa") as started:
+    with Job("aa", prefix=("env", "KERAS_BACKEND=torch")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def tensorflow_job():
+    settings = "KERAS_BACKEND=tensorflow", "TF_NUM_INTRAOP_THREADS=1", "TF_NUM_INTEROP_THREADS=1"
+    with Job("aa", prefix=("env", *settings)) as started:
         yield started
 
 
@@ -41,6 +54,14 @@ def run_script(name, *arguments):
     return output.getvalue()
 
 
+def assert_reports_two_speeds(first, second):
+    speeds = [float(one) for one in re.findall(r"Iter #\d: (\S+) img/sec", first)]
+    total = float(re.search(r"Total img/sec on 2 CPU\(s\): (\S+)", first)[1])
+    assert len(speeds) == 2
+    assert total == pytest.approx(sum(speeds), abs=0.2)
+    assert second == ""
+
+
 @pytest.mark.parametrize("flag", ["--fp16-allreduce", "--use-adasum"])
 def test_the_synthetic_benchmark_reports_speeds(job, flag):
     first, second = job(
@@ -49,11 +70,7 @@ def test_the_synthetic_benchmark_reports_speeds(job, flag):
         *("--model=resnet18", "--batch-size=2", "--image-size=32", "--no-cuda", flag),
         *("--num-warmup-batches=1", "--num-batches-per-iter=1", "--num-iters=2"),
     )
-    speeds = [float(one) for one in re.findall(r"Iter #\d: (\S+) img/sec", first)]
-    total = float(re.search(r"Total img/sec on 2 CPU\(s\): (\S+)", first)[1])
-    assert len(speeds) == 2
-    assert total == pytest.approx(sum(speeds), abs=0.2)
-    assert second == ""
+    assert_reports_two_speeds(first, second)
 
 
 def test_the_benchmarks_models_are_the_standard_ones(job):
@@ -162,3 +179,69 @@ def test_fine_tuning_names_what_is_wrong_and_keeps_the_checkpoint(finetune, tmp_
     for text, words in [(b"", "has 0 tokens"), (TEXT.encode("utf-16"), "is not UTF-8")]:
         (tmp_path / "text").write_bytes(text)
         assert words in complaint()
+
+
+def train_on_digits(name, *arguments):
+    """What the script printed, and the weights of the model that it built."""
+    if os.environ["KERAS_BACKEND"] == "torch":
+        # As on a machine without it. Keras would otherwise spend seconds on importing it.
+        sys.modules.setdefault("tensorflow", None)
+    import keras
+
+    models = []
+
+    def record(layers, sequential=keras.Sequential):
+        models.append(sequential(layers))
+        return models[-1]
+
+    with mock.patch.object(keras, "Sequential", record):
+        output = run_script(name, *arguments)
+    (model,) = models
+    return output, b"".join(weights.tobytes() for weights in model.get_weights())
+
+
+@needs_tensorflow
+@pytest.mark.parametrize(
+    ("script", "job_name"),
+    [
+        ("keras_digits.py", "job"),
+        ("keras_digits.py", "tensorflow_job"),
+        ("tensorflow_digits.py", "tensorflow_job"),
+    ],
+    ids=["keras-on-torch", "keras-on-tensorflow", "tape"],
+)
+def test_the_digits_are_learnt_by_equal_replicas(request, script, job_name):
+    job = request.getfixturevalue(job_name)
+    (first, weights), (second, other_weights) = job(train_on_digits, script, "--epochs=3")
+    assert float(re.search(r"Test accuracy: (\S+)%", first)[1]) > 90
+    assert second == ""
+    assert weights == other_weights
+
+
+@needs_tensorflow
+def test_tensorflows_synthetic_benchmark_reports_speeds(tensorflow_job):
+    def worker(*options):
+        import keras
+
+        def tiny(*, weights, input_shape, classes):
+            """The smallest of the real ones takes seconds to build and trace."""
+            assert weights is None
+            layers = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(classes, "softmax")]
+            return keras.Sequential([keras.Input(input_shape), *layers])
+
+        with mock.patch.object(keras.applications, "Tiny", tiny, create=True):
+            return run_script("benchmarks/tensorflow_synthetic.py", *options)
+
+    def run(*options):
+        return tensorflow_job(worker, *options)
+
+    assert_reports_two_speeds(
+        *run(
+            *("--model=tiny", "--batch-size=2", "--image-size=32", "--fp16-allreduce"),
+            *("--num-warmup-batches=1", "--num-batches-per-iter=1", "--num-iters=2"),
+        )
+    )
+    for output in run("--model=ResNet0"):
+        assert re.match(r"stopped: --model ResNet0 is none of .*ResNet50", output)
+    for output in run("--image-size=8"):
+        assert output.startswith("stopped: --model ResNet50 with --image-size 8: ")
