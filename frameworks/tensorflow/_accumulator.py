@@ -4,49 +4,71 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from adaptrain._exchange import Gradients
+from adaptrain._exchange import Form, Gradients
 from adaptrain.tensorflow._graphs import hidden_variable, in_session, once
 from adaptrain.tensorflow._sparse import as_dense
 
 
+class _Sum:
+    """One variable's gradients. Sparse ones stay so, since some optimizers skip other rows."""
+
+    def __init__(self, variable: Any) -> None:
+        self._variable = variable
+        self._total = hidden_variable(variable.shape, tf.as_dtype(variable.dtype).base_dtype)
+        self._row_uses = hidden_variable(variable.shape[:1], tf.int32)
+
+    def plus(self, gradient: Any, form: Form) -> list[Any]:
+        """The state after this gradient, for a sum of that form."""
+        total = _value_of(self._total) + as_dense(gradient, self._variable)
+        if form == Form.DENSE:
+            return [total]
+        uses = _value_of(self._row_uses)
+        if gradient is not None:
+            rows = gradient.indices
+            uses += tf.math.unsorted_segment_sum(tf.ones_like(rows, tf.int32), rows, uses.shape[0])
+        return [total, uses]
+
+    def store(self, state: list[Any]) -> list[Any]:
+        return [self._total.assign(state[0]), *(self._row_uses.assign(one) for one in state[1:])]
+
+    def clear(self) -> list[Any]:
+        return [one.assign(tf.zeros(one.shape, one.dtype)) for one in (self._total, self._row_uses)]
+
+
 class VariableAccumulator:
-    def __init__(self, variables: Sequence[Any], passes: int, averages: bool) -> None:
+    def __init__(
+        self, variables: Sequence[Any], passes: int, averages: bool, form_of: Callable[[Any], Form]
+    ) -> None:
         self._variables = list(variables)
-        self._passes, self._averages = passes, averages
+        self._passes, self._averages, self._form_of = passes, averages, form_of
         self._count = hidden_variable([], tf.int64)
-        # By a variable's place.
-        self._sums: dict[int, Any] = {}
-        self._in_use: set[int] = set()
+        # These two are by a variable's place. Once there is a graph, the forms are final.
+        self._sums: dict[int, _Sum] = {}
+        self._forms: dict[int, Form] = {}
         self._was_traced = False
 
     def add(self, gradients: Gradients, finish: Callable[[Gradients], Gradients]) -> Gradients:
-        places = self._places_with(gradients)
+        self._note_forms(gradients)
         with once(gradients):
             count = (_value_of(self._count) + 1) % self._passes
-        is_due = tf.equal(count, 0)
-        totals = [
-            _value_of(self._sums[place]) + as_dense(gradients[place], self._variables[place])
-            for place in places
-        ]
+        sums = self._sums
+        states = {at: sums[at].plus(gradients[at], form) for at, form in self._forms.items()}
 
-        def complete() -> list[Any]:
-            divisor = self._passes if self._averages else 1
-            finished = finish(self._spread(places, [total / divisor for total in totals]))
-            if tf.executing_eagerly():  # Other ranks may have had more gradients.
-                places[:] = [place for place, one in enumerate(finished) if one is not None]
-            with once([one.assign(tf.zeros(one.shape, one.dtype)) for one in self._sums.values()]):
-                return [tf.identity(finished[place]) for place in places]
+        def complete() -> dict[int, Any]:
+            if not self._was_traced:
+                self._forms.clear()
+            with once([sums[place].clear() for place in states]):
+                totals = _as_gradients(states, self._passes if self._averages else 1)
+            finished = finish(self._spread(totals))
+            return {place: one for place, one in enumerate(finished) if one is not None}
 
-        def store() -> list[Any]:
-            pairs = zip(places, totals, strict=True)
-            with once([self._sums[place].assign(total) for place, total in pairs]):
-                return list(map(tf.identity, totals))
+        def store() -> dict[int, Any]:
+            with once([sums[place].store(state) for place, state in states.items()]):
+                return _as_gradients(states, 1)
 
-        with once([totals, self._count.assign(count)]):
-            results = tf.cond(tf.identity(is_due), complete, store, strict=True)
-        if tf.executing_eagerly() and is_due and not self._was_traced:
-            self._in_use.clear()
-        return self._spread(places, results)
+        with once([states, self._count.assign(count)]):
+            is_due = tf.equal(count, 0)
+        return self._spread(tf.cond(is_due, complete, store))
 
     def branch(self, after: Gradients, due: Callable[[], Any], early: Callable[[], Any]) -> Any:
         with once(after):
@@ -60,27 +82,33 @@ class VariableAccumulator:
 
         return tf.cond(is_due, lambda: as_op(due), lambda: as_op(early))
 
-    def _places_with(self, gradients: Gradients) -> list[int]:
-        """Of the variables that have had a gradient in this step."""
-        new = {place for place, one in enumerate(gradients) if one is not None} - self._in_use
-        if new and self._was_traced:
+    def _note_forms(self, gradients: Gradients) -> None:
+        forms = enumerate(map(self._form_of, gradients))
+        raised = {place: form for place, form in forms if form > self._forms.get(place, Form.NONE)}
+        if raised and self._was_traced:
             raise ValueError(
-                f"{self._variables[min(new)].name} has a gradient, but had none when the step was "
-                "traced before, so that graph would not apply it. With backward_passes_per_step, "
-                "pass unconnected_gradients='zero' to the tape's gradient()."
+                f"{self._variables[min(raised)].name} has a gradient, but had none or a sparse one "
+                "when the step was traced before, so that graph would not apply it. With "
+                "backward_passes_per_step, pass unconnected_gradients='zero' to the tape's "
+                "gradient(), and sparse_as_dense=True to the optimizer."
             )
         self._was_traced |= not tf.executing_eagerly()
-        for place in new - self._sums.keys():
-            variable = self._variables[place]
-            self._sums[place] = hidden_variable(
-                variable.shape, tf.as_dtype(variable.dtype).base_dtype
-            )
-        self._in_use |= new
-        return sorted(self._in_use)
+        self._forms.update(raised)
+        for place in raised.keys() - self._sums.keys():
+            self._sums[place] = _Sum(self._variables[place])
 
-    def _spread(self, places: list[int], values: list[Any]) -> Gradients:
-        by_place = dict(zip(places, values, strict=True))
+    def _spread(self, by_place: dict[int, Any]) -> Gradients:
         return [by_place.get(place) for place in range(len(self._variables))]
+
+
+def _as_gradients(states: dict[int, list[Any]], divisor: int) -> dict[int, Any]:
+    def gradient(total: Any, row_uses: Any = None) -> Any:
+        if row_uses is None:
+            return tf.identity(total) if divisor == 1 else total / divisor
+        rows = tf.where(row_uses > 0)[:, 0]
+        return tf.IndexedSlices(tf.gather(total, rows) / divisor, rows, tf.shape(total))
+
+    return {place: gradient(*state) for place, state in states.items()}
 
 
 def _value_of(variable: Any) -> Any:

@@ -149,6 +149,8 @@ def broadcast_group(
 ) -> list[Any]:
     with _preparing(BROADCAST, name, ignore_name_scope, process_set) as identity:
         call = identity._replace(root_rank=operator.index(root_rank))
+        if abs(call.root_rank) >= 2**31:  # The engine would see another number.
+            raise tf.errors.InvalidArgumentError(None, None, f"root_rank is {root_rank}: no rank.")
         group = list(map(tf.convert_to_tensor, tensors))
     return call.run(group)[0]
 

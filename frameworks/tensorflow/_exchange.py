@@ -35,7 +35,7 @@ class TensorFlowExchange(Exchange):
     def accumulator(
         self, variables: Sequence[Any], passes: int, averages: bool
     ) -> VariableAccumulator:
-        return VariableAccumulator(variables, passes, averages)
+        return VariableAccumulator(variables, passes, averages, self._form_of)
 
     def combine_steps(self, variables: Sequence[Any], step: Callable[[], Any]) -> Any:
         shared = self._shared(variables)

@@ -121,9 +121,8 @@ def test_a_pickled_collective_is_still_that_collective():
 @pytest.mark.parametrize(
     ("statement", "missing"),
     [
-        ("import horovod.tensorflow as hvd", "TensorFlow"),
-        ("import horovod.tensorflow.keras", "TensorFlow"),
-        ("from horovod import keras", "Keras"),
+        ("import horovod.mxnet as hvd", "MXNet"),
+        ("from horovod import spark", "Spark"),
         ("from horovod.ray import RayExecutor", "Ray"),
         pytest.param("from horovod.torch import elastic", "elastic", marks=needs_torch),
     ],
