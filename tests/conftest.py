@@ -16,6 +16,16 @@ from adaptrain.launch._testbed import testbed_command, unavailable_reason
 
 DEADLINE_SECONDS = 60
 
+# Every job would otherwise compile the package anew in each of its processes.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# Open MPI spends a second of every start on looking for libfabric's networks. These are Debian's
+# settings: a variable replaces the whole list, so it must keep the other exclusions.
+QUICK_MPI = {"OMPI_MCA_btl": "^uct,openib,ofi", "OMPI_MCA_mtl": "^ofi"}
+for name, value in QUICK_MPI.items():
+    os.environ.setdefault(name, value)
+
 # Scripts learn their rank without init(), so that they test the launcher alone.
 PRELUDE = """\
 import json, os, pathlib, signal, socket, subprocess, sys, time
@@ -118,6 +128,14 @@ def mpi():
         return find_mpi()
     except MpiUnavailable as reason:
         pytest.skip(str(reason))
+
+
+@pytest.fixture
+def untuned_mpi(adaptrun):
+    """Makes ``adaptrun`` start MPI as users have it."""
+    for name, value in QUICK_MPI.items():
+        if adaptrun.environment.get(name) == value:
+            del adaptrun.environment[name]
 
 
 @pytest.fixture(params=["--gloo", "--mpi"])

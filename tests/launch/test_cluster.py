@@ -55,6 +55,7 @@ def test_port_and_key_reach_ssh(adaptrun, cluster, mode):
     assert f"<-p><2222><-i><{key}>" in spy.with_suffix(".log").read_text()
 
 
+@pytest.mark.usefixtures("untuned_mpi")
 def test_a_remote_death_is_named_and_leaves_no_shared_memory(adaptrun, cluster, mode):
     cluster(2, after="ls /dev/shm; ssh host1 ls /dev/shm")
     command = adaptrun.script("connect(); os._exit(7) if rank == 3 else time.sleep(600)")
@@ -75,6 +76,7 @@ def test_an_unknown_host_fails_without_waiting_for_the_timeout(adaptrun, cluster
 
 
 @pytest.mark.parametrize("flags", [[], ["--network-interfaces", "eth0,ens5"]], ids=["all", "named"])
+@pytest.mark.usefixtures("untuned_mpi")
 def test_bridges_and_unlike_interface_names_are_no_obstacle(adaptrun, cluster, mode, flags):
     cluster(
         2,

@@ -26,6 +26,7 @@ def test_more_ranks_than_cores_run_unbound(adaptrun, mode):
     ]
 
 
+@pytest.mark.usefixtures("untuned_mpi")
 def test_mpi_is_the_default_and_every_slot_is_used(adaptrun, mpi):
     result = adaptrun.run("-H", "localhost:2,", *adaptrun.script("print(bool(connect().mpi))"))
 
