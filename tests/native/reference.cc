@@ -41,9 +41,10 @@ Values adasum(const std::vector<Contribution>& members) {
   return level.front();
 }
 
+// The caller lends `present`, since the sanitizers make an allocation for each element slow.
 double reduce_element(const Treatment& treatment, const std::vector<Contribution>& members,
-                      size_t at) {
-  Values present;
+                      size_t at, Values& present) {
+  present.clear();
   for (const Contribution& member : members) {
     if (!member.joined) present.push_back(member.values[at]);
   }
@@ -61,8 +62,10 @@ double reduce_element(const Treatment& treatment, const std::vector<Contribution
 Values reduction(const Treatment& treatment, const std::vector<Contribution>& members) {
   const bool adapts = treatment.op == ReduceOp::kAdasum;
   Values result = adapts ? adasum(members) : Values(members.front().values.size());
+  Values present;
   for (size_t at = 0; at < result.size(); ++at) {
-    result[at] = adapts ? result[at] * treatment.prescale : reduce_element(treatment, members, at);
+    result[at] =
+        adapts ? result[at] * treatment.prescale : reduce_element(treatment, members, at, present);
     result[at] *= treatment.postscale;
   }
   return result;
