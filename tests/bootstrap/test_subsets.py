@@ -179,7 +179,9 @@ def connect_threads(hosts, secret):
 
     try:
         with concurrent.futures.ThreadPoolExecutor(len(hosts)) as pool:
-            return list(pool.map(join, hosts, exchanges))
+            # Not map(), which at the first error cancels the ranks that have yet to start.
+            ranks = [pool.submit(join, *pair) for pair in zip(hosts, exchanges, strict=True)]
+        return [rank.result() for rank in ranks]
     finally:
         assert all(exchange.closed for exchange in exchanges)
 
