@@ -23,7 +23,7 @@ class _DistributedTape(tf.GradientTape):  # type: ignore[misc]
             tape = tape._local_tape
         if not isinstance(tape, tf.GradientTape):
             raise TypeError(f"gradtape is a {type(tape).__name__}, but must be a tf.GradientTape.")
-        self.__dict__ = tape.__dict__
+        object.__setattr__(self, "__dict__", vars(tape))
         self._local_tape: Any = tape
         self._exchange = exchange
 

@@ -3,9 +3,11 @@
 
 #include <deque>
 #include <functional>
+#include <future>
 #include <thread>
 
 #include "device/cpu_device.h"
+#include "engine/switchboard.h"
 #include "local_cluster.h"
 #include "support.h"
 
@@ -124,6 +126,61 @@ TEST_CASE("a name is refused while it is in flight, and free afterwards") {
     CHECK(second.runner.wait(*twin.request, kPatience));
     CHECK(call.result() == filled(1, 3));
   }
+}
+
+Gateway::Call sum_of(const std::string& name, std::vector<float>& values) {
+  auto* memory = reinterpret_cast<std::byte*>(values.data());
+  return {name, kFloatSum, 0, {{DataType::kFloat32, {std::ssize(values)}, {memory, memory}}}};
+}
+
+std::future<Gateway::Outcome> start(Gateway& gateway, Gateway::Call call) {
+  const auto promise = std::make_shared<std::promise<Gateway::Outcome>>();
+  gateway.start(std::move(call),
+                [promise](Gateway::Outcome outcome) { promise->set_value(std::move(outcome)); });
+  return promise->get_future();
+}
+
+void call_through(Gateway& gateway, int thread) {
+  for (int round = 0; round < 40; ++round) {
+    std::vector<float> values(round % 8 == 0 ? 20000 : 3, 1);
+    const Gateway::Call call = sum_of(std::to_string(thread), values);
+    CHECK((round % 2 == 0 ? gateway.run(call) : start(gateway, call).get()).message == "");
+    CHECK(values == std::vector<float>(values.size(), 3));
+  }
+}
+
+TEST_CASE("any thread may call through the gateway, and so may a receiver") {
+  const LocalCluster cluster({0, 0, 1});
+  in_parallel(3, [&](int index) {
+    Switchboard board;
+    Rank rank(cluster, topology_of(index, {0, 0, 1}), {});
+    board.connect(rank.runner, rank.engine.topology());
+    in_parallel(3, [&](int thread) { call_through(board, thread); });
+    std::vector<float> values{1};
+    std::promise<Gateway::Outcome> second;
+    board.start(sum_of("x", values),
+                [&](const Gateway::Outcome&) { second.set_value(board.run(sum_of("x", values))); });
+    CHECK(second.get_future().get().message == "");
+    CHECK(values.front() == 9);
+    CHECK(rank.runner.leave(kPatience));
+    CHECK_FALSE(board.disconnect(rank.runner));
+  });
+}
+
+TEST_CASE("a call through the gateway ends even if its runner does first") {
+  const LocalCluster cluster({0, 0});
+  const Rank silent(cluster, topology_of(1, {0, 0}), {});
+  Switchboard board;
+  std::vector<float> values{1};
+  std::future<Gateway::Outcome> pending;
+  {
+    Rank rank(cluster, topology_of(0, {0, 0}), {});
+    board.connect(rank.runner, rank.engine.topology());
+    pending = start(board, sum_of("x", values));
+    board.disconnect(rank.runner);
+  }
+  CHECK(pending.get().fault == Gateway::Fault::kJobEnded);
+  CHECK(mentions(board.run(sum_of("x", values)).message, "Call init() first"));
 }
 
 }  // namespace
