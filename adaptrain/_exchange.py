@@ -9,6 +9,7 @@ import numpy as np
 
 from adaptrain._arrays import arrays
 from adaptrain._bucket_plan import Load, plan_buckets
+from adaptrain._compression import NO_COMPRESSION, Compressor
 from adaptrain._process_sets import registered_id
 from adaptrain._recipe import Groups, Recipe
 from adaptrain._reduce_ops import Average, Max
@@ -57,7 +58,8 @@ class Exchange(abc.ABC):
         """Takes a local step, and replaces each variable's change with the reduced change."""
 
     @abc.abstractmethod
-    def _is_eager(self) -> bool: ...
+    def graph(self) -> object:
+        """The one that is being built, or None in eager execution."""
 
     @abc.abstractmethod
     def _can_overlap(self) -> bool:
@@ -86,6 +88,13 @@ class Exchange(abc.ABC):
         `after` is some gradient of the same backward pass, if there is any.
         """
 
+    def which_derive_from(self, sources: Gradients, gradients: Gradients) -> list[bool]:
+        """As far as the framework can tell."""
+        return [False] * len(gradients)
+
+    def has_local_variables(self) -> bool:
+        return bool(self._local_variables or self._local_layers)
+
     def add_local(self, variable: Any) -> None:
         self._local_variables.append(variable)
 
@@ -101,42 +110,49 @@ class Exchange(abc.ABC):
         return bool(self.recipe.process_set.included())
 
     def reduce(self, gradients: Iterable[Any], variables: Sequence[Any]) -> Gradients:
-        reduced = self._reduce_shared(gradients, variables, self.recipe.op)
+        reduced = self._reduce_shared("gradients", gradients, variables, self.recipe.op)
         if not (self._scales_local and self.takes_part()):
             return reduced
-        return [
-            self._divide_by_size(gradient) if is_local and gradient is not None else gradient
-            for gradient, is_local in zip(reduced, self.which_are_local(variables), strict=True)
-        ]
+        for place, is_local in enumerate(self.which_are_local(variables)):
+            if is_local and reduced[place] is not None and not holds_maximum(variables[place]):
+                reduced[place] = self._divide_by_size(reduced[place])
+        return reduced
 
     def reconcile(self, gradients: Iterable[Any], variables: Sequence[Any]) -> Gradients:
         """For gradients that were reduced, but may have been changed differently since."""
-        return self._reduce_shared(gradients, variables, Average)
+        return self._reduce_shared("changed_gradients", gradients, variables, Average)
 
     def _shared(self, variables: Sequence[Any]) -> list[Any]:
         pairs = zip(variables, self.which_are_local(variables), strict=True)
         return [variable for variable, is_local in pairs if not is_local]
 
     def _reduce_shared(
-        self, gradients: Iterable[Any], variables: Sequence[Any], op: int
+        self, name: str, gradients: Iterable[Any], variables: Sequence[Any], op: int
     ) -> Gradients:
         results = list(gradients)
-        if len(results) != len(variables):
-            raise ValueError(f"There are {len(results)} gradients for {len(variables)} variables.")
-        if not self.takes_part():
+        if not (variables and self.takes_part()):
             return results
         is_local = self.which_are_local(variables)
         # The backward pass reaches a model's variables in about the reverse order.
         shared = [place for place in reversed(range(len(variables))) if not is_local[place]]
-        loads = [Load(self.key(variables[i]), *self._measure(variables[i])) for i in shared]
         after = next((results[place] for place in shared if results[place] is not None), None)
+        loads = []
+        for variable in (variables[place] for place in shared):
+            dtype, nbytes = self._measure(variable)
+            loads.append(Load(self.key(variable), (dtype, holds_maximum(variable)), nbytes))
         for number, bucket in enumerate(plan_buckets(loads, self._groups())):
             places = [shared[index] for index in bucket]
             own = [results[place] for place in places], [variables[place] for place in places]
-            reduced = self._reduce_bucket(f"gradients.{number}", *own, op, after)
+            bucket_op = Max if holds_maximum(variables[places[0]]) else op
+            reduced = self._reduce_bucket(f"{name}.{number}", *own, bucket_op, after)
             for place, gradient in zip(places, reduced, strict=True):
                 results[place] = gradient
         return results
+
+    def _treatment_for(self, op: int) -> tuple[Compressor, float]:
+        """The compression, and the factor to divide by before the reduction."""
+        compression = NO_COMPRESSION if op == Max else self.recipe.compression
+        return compression, self.recipe.gradient_predivide_factor if op == Average else 1.0
 
     def _groups(self) -> Groups:
         groups = self.recipe.groups
@@ -147,7 +163,7 @@ class Exchange(abc.ABC):
     def _reduce_bucket(
         self, name: str, gradients: Gradients, variables: Sequence[Any], op: int, after: Any
     ) -> Gradients:
-        if not self._is_eager():
+        if self.graph() is not None:
             return self._send(name, gradients, variables, op, after)
         try:
             return self._send(name, gradients, variables, op, after)
@@ -166,6 +182,11 @@ class Exchange(abc.ABC):
         except Exception:
             raise refusal from None
         return list(map(Form, highest))
+
+
+def holds_maximum(variable: Any) -> bool:
+    """Keras's float8 layers pass the new values of their scales and maxima as gradients."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
 def is_source(candidate: Any) -> bool:

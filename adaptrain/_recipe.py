@@ -36,7 +36,6 @@ class Recipe:
                 "have compress() and decompress() as they do."
             )
         registered_id(self.process_set)
-        self.process_set.included()  # Says so if init() has not been called.
 
     @property
     def size(self) -> int:

@@ -1,36 +1,39 @@
 """What a distributed optimizer does between getting a list of gradients and applying it."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from adaptrain._exchange import Accumulator, Exchange, Gradients
+from adaptrain._exchange import Accumulator, Exchange, Gradients, holds_maximum
 from adaptrain._recipe import checked_passes
 from adaptrain._reduce_ops import Adasum
 
 
-class _Prepared(NamedTuple):
-    gradients: Gradients
+class _Computed(NamedTuple):
+    """One variable's gradient, as the optimizer gave it to the program."""
+
+    gradient: Any
     accumulator: Accumulator | None
+    graph: object
 
 
 class Updater:
     """Reduces gradients once, whether the program gets them from the optimizer or brings its own.
 
-    With `trusts_program`, gradients that it changes after `compute` are taken to be alike on all
-    ranks. Otherwise they are averaged again.
+    Those that it has changed since `compute` are averaged again. With `trusts_graph`, that is left
+    out for gradients that a graph derives from the computed ones.
     """
 
     def __init__(
-        self, exchange: Exchange, passes: int, averages_passes: bool, trusts_program: bool = False
+        self, exchange: Exchange, passes: int, averages_passes: bool, trusts_graph: bool = False
     ) -> None:
         self.exchange = exchange
         self.passes = checked_passes(passes)
         self._averages_passes = averages_passes
-        self._trusts_program = trusts_program
+        self._trusts_graph = trusts_graph
         self._accumulators: dict[tuple[Hashable, ...], Accumulator] = {}
-        self._prepared: _Prepared | None = None
+        # With the variables, whose ids are the keys.
+        self._computed: dict[Hashable, tuple[Any, _Computed]] = {}
         # An optimizer's methods call each other, and those of the optimizer that it wraps.
         self._is_nested = False
 
@@ -40,8 +43,12 @@ class Updater:
             return list(compute())
         with self._nested():
             gradients, variables = unzip(compute())
-        self._prepared = self._prepare(gradients, variables)
-        return list(zip(self._prepared.gradients, variables, strict=True))
+        gradients, accumulator = self._prepare(gradients, variables)
+        graph = self.exchange.graph()
+        for gradient, variable in zip(gradients, variables, strict=True):
+            record = _Computed(gradient, accumulator, graph)
+            self._computed[self.exchange.key(variable)] = variable, record
+        return list(zip(gradients, variables, strict=True))
 
     def apply(
         self,
@@ -55,40 +62,78 @@ class Updater:
         gradients = list(gradients)
         if self._is_nested:
             return apply(gradients)
-        prepared = self._prepared
-        if not self._trusts_program:
-            self._prepared = None
-        if prepared is not None:
-            may_differ = not (self._trusts_program or _are_same(gradients, prepared.gradients))
-        elif is_reduced and self.passes == 1:
-            prepared, may_differ = _Prepared(gradients, None), True
-        else:
-            prepared, may_differ = self._prepare(gradients, variables), False
-            gradients = prepared.gradients
+        if len(gradients) != len(variables):
+            raise ValueError(
+                f"There are {len(gradients)} gradients for {len(variables)} variables."
+            )
+        records = self._take_records(variables)
+        accumulators = {record.accumulator for record in records.values()}
+        doubtful = self._changed(gradients, records)
+        own = [place for place in range(len(variables)) if place not in records]
+        if is_reduced and self.passes == 1:
+            doubtful = sorted(doubtful + own)
+        elif own:
+            prepared, accumulator = self._prepare(_at(own, gradients), _at(own, variables))
+            gradients = _replaced(gradients, own, prepared)
+            accumulators.add(accumulator)
+        if len(accumulators) > 1:
+            raise ValueError(
+                "With backward_passes_per_step, the gradients that are applied together must all "
+                "come from one call of compute_gradients, or none of them."
+            )
 
         def step() -> Any:
             if self.exchange.recipe.op == Adasum:
                 return self.exchange.combine_steps(variables, lambda: apply(gradients))
-            return apply(self.exchange.reconcile(gradients, variables) if may_differ else gradients)
+            alike = self.exchange.reconcile(_at(doubtful, gradients), _at(doubtful, variables))
+            return apply(_replaced(gradients, doubtful, alike))
 
         with self._nested():
-            if prepared.accumulator is None:
-                return step()
-            return prepared.accumulator.branch(gradients, step, skip)
+            accumulator = next(iter(accumulators), None)
+            return step() if accumulator is None else accumulator.branch(gradients, step, skip)
 
-    def _prepare(self, gradients: Gradients, variables: Sequence[Any]) -> _Prepared:
+    def _take_records(self, variables: Sequence[Any]) -> dict[int, _Computed]:
+        """By the variable's place."""
+        keys = list(map(self.exchange.key, variables))
+        records = {
+            at: self._computed[key][1] for at, key in enumerate(keys) if key in self._computed
+        }
+        graph = self.exchange.graph()
+        # What another graph computes, or a session's, arrives again with no call of `compute`.
+        if graph is None or not self._trusts_graph:
+            for place, record in records.items():
+                if record.graph is graph:
+                    self._computed.pop(keys[place], None)
+        return records
+
+    def _changed(self, gradients: Gradients, records: dict[int, _Computed]) -> list[int]:
+        changed = [at for at, record in records.items() if gradients[at] is not record.gradient]
+        if not (changed and self._trusts_graph):
+            return changed
+        computed = [record.gradient for record in records.values()]
+        derived = self.exchange.which_derive_from(computed, _at(changed, gradients))
+        return [place for place, is_derived in zip(changed, derived, strict=True) if not is_derived]
+
+    def _prepare(
+        self, gradients: Gradients, variables: Sequence[Any]
+    ) -> tuple[Gradients, Accumulator | None]:
         def reduce(local: Gradients) -> Gradients:
             is_adasum = self.exchange.recipe.op == Adasum
             return local if is_adasum else self.exchange.reduce(local, variables)
 
         if self.passes == 1:
-            return _Prepared(reduce(gradients), None)
+            return reduce(gradients), None
+        if any(map(holds_maximum, variables)):
+            raise ValueError(
+                "backward_passes_per_step cannot sum the state of float8 layers. Give the optimizer "
+                "gradient_accumulation_steps instead."
+            )
         key = tuple(map(self.exchange.key, variables))
         if key not in self._accumulators:
             self._accumulators[key] = self.exchange.accumulator(
                 variables, self.passes, self._averages_passes
             )
-        return _Prepared(self._accumulators[key].add(gradients, reduce), self._accumulators[key])
+        return self._accumulators[key].add(gradients, reduce), self._accumulators[key]
 
     @contextlib.contextmanager
     def _nested(self) -> Iterator[None]:
@@ -104,5 +149,10 @@ def unzip(gradients_and_variables: Any) -> tuple[Gradients, list[Any]]:
     return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
 
 
-def _are_same(first: Gradients, second: Gradients) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
+def _at(places: list[int], values: Sequence[Any]) -> list[Any]:
+    return [values[place] for place in places]
+
+
+def _replaced(values: Gradients, places: list[int], others: Gradients) -> Gradients:
+    by_place = dict(zip(places, others, strict=True))
+    return [by_place.get(place, value) for place, value in enumerate(values)]

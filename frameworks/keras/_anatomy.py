@@ -11,7 +11,13 @@ def innermost(optimizer: Any) -> Any:
 
 
 def has_state(optimizer: Any) -> bool:
-    return any(vars(innermost(optimizer)).get(mark) for mark in ("built", "_built", "_slots"))
+    state = vars(innermost(optimizer))
+    if any(state.get(mark) for mark in ("built", "_built", "_slots")):
+        return True
+    try:
+        return state.get("_iterations") is not None and bool(state["_iterations"].numpy())
+    except NotImplementedError:  # It is a session's.
+        return True
 
 
 def variables_of(optimizer: Any) -> list[Any]:
@@ -54,7 +60,7 @@ def velocities_of(optimizer: Any) -> list[Any]:
     state = vars(optimizer)
     if "_slots" in state:
         return [slots["momentum"] for slots in state["_slots"].values() if "momentum" in slots]
-    if not state.get("momentum"):
+    if not {"SGD", "RMSprop"} & {kind.__name__ for kind in type(optimizer).__mro__}:
         return []
     velocities = state.get("momentums") or state.get("_momentums") or []
     return [one for one in velocities if one is not None]

@@ -6,11 +6,11 @@ from typing import Any
 
 from adaptrain._arrays import arrays
 from adaptrain._native import BROADCAST
-from adaptrain._objects import gather_objects
+from adaptrain._objects import broadcast_object, gather_objects
 from adaptrain._process_sets import global_process_set
 from adaptrain._runtime import rank, size
 from adaptrain._treatments import make_treatment
-from adaptrain.keras._anatomy import slots_of, variables_of
+from adaptrain.keras._anatomy import innermost, slots_of, variables_of
 from adaptrain.keras._callback import Callback
 from adaptrain.keras._flavour import keras, keras_of, read, write
 from adaptrain.keras._interception import updater_of
@@ -41,6 +41,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         if self.broadcast_done:
             return
         # Only the root may have loaded a checkpoint, and so have built its model or optimizer.
+        self._build_optimizer_as_root_has()
         parts = self._parts()
         counts = gather_objects(lambda: list(map(len, parts)), f"{_NAME}.counts")
         for variables, ranks_counts in zip(parts, zip(*counts, strict=True), strict=True):
@@ -53,6 +54,14 @@ class BroadcastGlobalVariablesCallback(Callback):
             self._broadcast(weights + state)
             self.broadcast_done = True
 
+    def _build_optimizer_as_root_has(self) -> None:
+        """Or ranks could average gradients that have different loss scales."""
+        optimizer = getattr(self.model, "optimizer", None)
+        is_built = getattr(optimizer, "built", None)  # Only Keras 3 has it.
+        root_has = broadcast_object(is_built, self.root_rank, f"{_NAME}.built")
+        if root_has and optimizer is not None and is_built is False and self.model.built:
+            optimizer.build(self.model.trainable_variables)
+
     def _parts(self) -> tuple[list[Any], list[Any]]:
         model = self.model
         # A model with a train_step of its own may have several.
@@ -62,11 +71,9 @@ class BroadcastGlobalVariablesCallback(Callback):
         local = self._local_variables
         slots = [slot for one in optimizers for var in local for slot in slots_of(one, var)]
         excluded = set(map(id, (*local, *slots)))
-        # Not `variables`, which has the seeds that give each rank its own dropout.
-        weights = model.weights if model.built or hasattr(keras, "ops") else []
         state = [variable for one in optimizers for variable in variables_of(one)]
         return (
-            [one for one in weights if id(one) not in excluded],
+            [one for one in _weights_of(model) if id(one) not in excluded],
             [one for one in state if id(one) not in excluded],
         )
 
@@ -82,10 +89,23 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _warn_unless_distributed(self) -> None:
         has_plain_step = getattr(type(self.model), "train_step", None) is keras.Model.train_step
-        if size() > 1 and has_plain_step and updater_of(self.model.optimizer) is None:
+        optimizer = self.model.optimizer
+        members = getattr(innermost(optimizer), "optimizers", ())  # Of a MultiOptimizer.
+        is_plain = keras_of(optimizer) and not any(map(updater_of, (optimizer, *members)))
+        if size() > 1 and has_plain_step and is_plain:
             warnings.warn(
                 "The model's optimizer is not distributed, so each rank will train alone. Compile "
                 "it with hvd.DistributedOptimizer(optimizer), or load it with hvd.load_model.",
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+
+def _weights_of(model: Any) -> list[Any]:
+    try:
+        # Not `variables`, which has the seeds that give each rank its own dropout.
+        weights = model.weights
+    except ValueError:  # Keras 2 refuses for some models that are not built.
+        return []
+    # Keras 2 lists its vocabularies too.
+    return [one for one in weights if hasattr(one, "assign") and one.dtype != "string"]

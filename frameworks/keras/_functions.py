@@ -8,10 +8,9 @@ from adaptrain._exchange import is_source
 from adaptrain._process_sets import ProcessSet, global_process_set
 from adaptrain._recipe import Recipe, checked_groups
 from adaptrain._reduce_ops import Average, Sum
-from adaptrain._updates import Updater
-from adaptrain.keras._backend import BackendExchange, collectives
+from adaptrain.keras._backend import collectives
 from adaptrain.keras._flavour import BACKEND, IS_KERAS_2, keras
-from adaptrain.keras._optimizer import distribute, distributed_copy
+from adaptrain.keras._optimizer import Options, distribute, distributed_copy
 
 Compression = collectives.Compression
 
@@ -38,7 +37,9 @@ def PartialDistributedOptimizer(
         compression, op, gradient_predivide_factor, chosen, sparse_as_dense, process_set
     )
     passes = backward_passes_per_step, average_aggregated_gradients
-    return distributed_copy(optimizer, recipe, *passes, scale_local_gradients, local_layers)
+    return distributed_copy(
+        optimizer, Options(recipe, *passes, scale_local_gradients, local_layers)
+    )
 
 
 def DistributedOptimizer(
@@ -63,7 +64,7 @@ def DistributedOptimizer(
         compression, op, gradient_predivide_factor, chosen, sparse_as_dense, process_set
     )
     passes = backward_passes_per_step, average_aggregated_gradients
-    return distributed_copy(optimizer, recipe, *passes, scale_local_gradients)
+    return distributed_copy(optimizer, Options(recipe, *passes, scale_local_gradients))
 
 
 def load_model(
@@ -82,7 +83,7 @@ def load_model(
     known = {**{kind.__name__: kind for kind in custom_optimizers or ()}, **(custom_objects or {})}
     model = keras.models.load_model(filepath, custom_objects=known, **options)
     if getattr(model, "optimizer", None) is not None:
-        distribute(model.optimizer, lambda: Updater(BackendExchange(recipe, True), 1, False))
+        distribute(model.optimizer, Options(recipe))
     return model
 
 

@@ -1,6 +1,7 @@
 """Routes the methods of Keras's optimizers that take or give gradients through an `Updater`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,9 @@ def updater_of(optimizer: Any) -> Updater | None:
 def routed_methods(kind: type) -> dict[str, Method]:
     """Replacements for those of a class. They leave optimizers that are not distributed alone."""
     routes = _KERAS_3_ROUTES if hasattr(kind, "stateless_apply") else _KERAS_2_ROUTES
+    # That of Keras 3 only calls `apply`, but a subclass's may do anything.
+    if not inspect.getattr_static(kind, "apply_gradients").__module__.startswith("keras."):
+        routes = {**routes, "apply_gradients": _apply_gradients}
     return {
         name: _routed(getattr(kind, name), route)
         for name, route in routes.items()
@@ -149,6 +153,7 @@ def _count_pass(optimizer: Any) -> Any:
 
 _KERAS_3_ROUTES: dict[str, _Route] = {"apply": _apply, "stateless_apply": _stateless_apply}
 _KERAS_2_ROUTES: dict[str, _Route] = {
+    "aggregate_gradients": _compute_gradients,
     "apply_gradients": _apply_gradients,
     "compute_gradients": _compute_gradients,
     "get_gradients": _get_gradients,

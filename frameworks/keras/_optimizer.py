@@ -1,14 +1,13 @@
 """Makes Keras's optimizers distributed."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from adaptrain._exchange import Exchange
 from adaptrain._recipe import Recipe
 from adaptrain._updates import Updater, unzip
-from adaptrain.keras._anatomy import has_state, innermost
+from adaptrain.keras._anatomy import innermost
 from adaptrain.keras._backend import BackendExchange, untraced
+from adaptrain.keras._copies import copy_of, twin_of
 from adaptrain.keras._flavour import BACKEND, keras_of
 from adaptrain.keras._interception import (
     Holder,
@@ -18,75 +17,58 @@ from adaptrain.keras._interception import (
 )
 
 
-def distributed_copy(
-    optimizer: Any,
-    recipe: Recipe,
-    passes: int,
-    averages_passes: bool,
-    scale_local_gradients: bool,
-    local_layers: Any = None,
-) -> Any:
+class Options(NamedTuple):
+    recipe: Recipe
+    passes: int = 1
+    averages_passes: bool = False
+    scales_local_gradients: bool = True
+    local_layers: Any = None
+
+    def holder(self) -> Holder:
+        exchange = BackendExchange(self.recipe, self.scales_local_gradients, self.local_layers)
+        return Holder(Updater(exchange, self.passes, self.averages_passes))
+
+
+def distributed_copy(optimizer: Any, options: Options) -> Any:
     if keras_of(optimizer) is None or not hasattr(optimizer, "apply_gradients"):
         raise TypeError(
             f"optimizer is {optimizer!r}, but must be an instance of a Keras optimizer."
         )
     if updater_of(optimizer) is not None:
         raise ValueError("The optimizer is a DistributedOptimizer already.")
-    if passes != 1 and getattr(innermost(optimizer), "gradient_accumulation_steps", None):
+    if options.passes != 1 and getattr(innermost(optimizer), "gradient_accumulation_steps", None):
         raise ValueError(
             "backward_passes_per_step and the optimizer's gradient_accumulation_steps both count "
             "passes. Use one of them."
         )
-
-    def make_updater() -> Updater:
-        exchange: Exchange = BackendExchange(recipe, scale_local_gradients, local_layers)
-        return Updater(exchange, passes, averages_passes)
-
-    return distribute(_copy(optimizer), make_updater)
+    return distribute(copy_of(optimizer), options)
 
 
-def distribute(optimizer: Any, make_updater: Callable[[], Updater]) -> Any:
+def distribute(optimizer: Any, options: Options) -> Any:
     """Changes the optimizer itself."""
     keras = keras_of(optimizer)
     if BACKEND != "tensorflow" and not hasattr(keras, "ops"):
         raise RuntimeError("Keras 2's optimizers need TF_USE_LEGACY_KERAS=1 in the environment.")
     intercept_loss_scaling(keras)
-    vars(optimizer)["_adaptrain"] = Holder(make_updater())
-    object.__setattr__(optimizer, "__class__", _subclass(keras, type(optimizer), make_updater))
+    vars(optimizer)["_adaptrain"] = options.holder()
+    object.__setattr__(optimizer, "__class__", _subclass(keras, type(optimizer), options))
     return optimizer
 
 
-def _copy(optimizer: Any) -> Any:
-    """A program may wrap one fresh optimizer twice, for two models. One with state keeps it."""
-    if not has_state(optimizer) and (fresh := _from_config(optimizer)) is not None:
-        return fresh
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer))
-    return twin
-
-
-def _from_config(optimizer: Any) -> Any:
-    """None if that would lose something, as with a schedule of the program's own."""
-    state = vars(innermost(optimizer))
-    settings = (state.get("_learning_rate"), *state.get("_hyper", {}).values())
-    if any(callable(one) and not hasattr(one, "get_config") for one in settings):
-        return None
-    try:
-        fresh = type(optimizer).from_config(optimizer.get_config())
-    except Exception:
-        return None
-    exclusions = {name: value for name, value in state.items() if "exclude_from_weight" in name}
-    vars(innermost(fresh)).update(exclusions)
-    return fresh
-
-
-def _subclass(keras: Any, base: Any, make_updater: Callable[[], Updater]) -> type:
+def _subclass(keras: Any, base: Any, options: Options) -> type:
     """It is saved as its base, so that the file loads without adaptrain."""
 
     @functools.wraps(base.__init__)
-    def initialise(self: Any, *arguments: Any, **options: Any) -> None:
-        base.__init__(self, *arguments, **options)
-        vars(self)["_adaptrain"] = Holder(make_updater())
+    def initialise(self: Any, *arguments: Any, **keywords: Any) -> None:
+        base.__init__(self, *arguments, **keywords)
+        vars(self)["_adaptrain"] = options.holder()
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        if self._adaptrain.updater.exchange.has_local_variables():
+            raise TypeError("A copy of this optimizer would not know which variables are local.")
+        plain = twin_of(self, base)
+        del vars(plain)["_adaptrain"]
+        return distribute, (plain, options)
 
     is_built_in = getattr(keras.optimizers, base.__name__, None) is base and hasattr(keras, "ops")
     added = (register_local_var, compute_gradients, get_gradients)
@@ -98,6 +80,7 @@ def _subclass(keras: Any, base: Any, make_updater: Callable[[], Updater]) -> typ
             **routed_methods(base),
             **({"variables": _callable_variables(base)} if hasattr(keras, "ops") else {}),
             "__init__": initialise,
+            "__reduce__": reduce,
             "__module__": "keras.optimizers" if is_built_in else base.__module__,
         },
     )

@@ -7,7 +7,6 @@ import torch
 
 from adaptrain._errors import HorovodInternalError
 from adaptrain._exchange import Exchange, Form, Gradients
-from adaptrain._reduce_ops import Average
 from adaptrain.torch._tensors import tensors
 
 # Keras has imported the compiler already, so the public decorator costs nothing here.
@@ -59,8 +58,8 @@ class TorchExchange(Exchange):
             one.assign(start + change)
         return stepped
 
-    def _is_eager(self) -> bool:
-        return True
+    def graph(self) -> None:
+        return None
 
     def _can_overlap(self) -> bool:
         return False
@@ -80,24 +79,23 @@ class TorchExchange(Exchange):
     def _send(
         self, name: str, gradients: Gradients, variables: Sequence[Any], op: int, after: Any
     ) -> Gradients:
-        recipe = self.recipe
+        compression, factor = self._treatment_for(op)
         packed = {
-            place: recipe.compression.compress(torch.as_tensor(gradient).detach().to_dense())
+            place: compression.compress(torch.as_tensor(gradient).detach().to_dense())
             for place, gradient in enumerate(gradients)
             if gradient is not None
         }
         # An empty tensor holds the place of None, so that ranks cannot pair different variables.
         absent = torch.empty(0, dtype=next((one.dtype for one, _ in packed.values()), None)), None
-        factor = recipe.gradient_predivide_factor if op == Average else 1.0
         reduced = tensors.grouped_allreduce(
             [packed.get(place, absent)[0] for place in range(len(gradients))],
             name=name,
             op=op,
             prescale_factor=1 / factor,
             postscale_factor=factor,
-            process_set=recipe.process_set,
+            process_set=self.recipe.process_set,
         )
         return [
-            recipe.compression.decompress(one, packed[place][1]) if place in packed else None
+            compression.decompress(one, packed[place][1]) if place in packed else None
             for place, one in enumerate(reduced)
         ]

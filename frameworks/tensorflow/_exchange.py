@@ -7,10 +7,9 @@ import tensorflow as tf
 from adaptrain._exchange import Exchange, Form, Gradients
 from adaptrain._native import ALLREDUCE
 from adaptrain._process_sets import registered_id
-from adaptrain._reduce_ops import Average
 from adaptrain.tensorflow._accumulator import VariableAccumulator
 from adaptrain.tensorflow._calls import Call
-from adaptrain.tensorflow._graphs import in_session, is_compiling, once
+from adaptrain.tensorflow._graphs import descendants, in_session, is_compiling, once
 from adaptrain.tensorflow._sparse import (
     as_dense,
     check_sparse_reduction,
@@ -49,8 +48,15 @@ class TensorFlowExchange(Exchange):
         with once([one.assign(start + change) for one, start, change in triples]):
             return tf.no_op() if in_session() else stepped
 
-    def _is_eager(self) -> bool:
-        return bool(tf.executing_eagerly())
+    def graph(self) -> object:
+        return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    def which_derive_from(self, sources: Gradients, gradients: Gradients) -> list[bool]:
+        reached = descendants([one.values if is_sparse(one) else one for one in sources])
+        return [
+            gradient is None or id(gradient.values if is_sparse(gradient) else gradient) in reached
+            for gradient in gradients
+        ]
 
     def _can_overlap(self) -> bool:
         return not (tf.executing_eagerly() or is_compiling())
@@ -86,7 +92,8 @@ class TensorFlowExchange(Exchange):
                 "adaptrain cannot reduce gradients within a tf.distribute strategy. Remove the "
                 "strategy, and start one rank for each of its replicas."
             )
-        compression, set_id = self.recipe.compression, registered_id(self.recipe.process_set)
+        compression, factor = self._treatment_for(op)
+        set_id = registered_id(self.recipe.process_set)
         forms = list(map(self._form_of, gradients))
         sparse = [place for place, form in enumerate(forms) if form == Form.SPARSE]
         if sparse:
@@ -102,7 +109,6 @@ class TensorFlowExchange(Exchange):
             packed[place][0] if form == Form.DENSE else tf.constant([], dtype, [0] * (1 + form))
             for place, form in enumerate(forms)
         ]
-        factor = self.recipe.gradient_predivide_factor if op == Average else 1.0
         call = Call(ALLREDUCE, name, set_id, op, 0, 1 / factor, factor, advice=_ADVICE)
         # Or an op on constants could start in a step that fails, as the one after the data does.
         with once([] if packed else after):

@@ -54,6 +54,17 @@ def once(results: Any) -> contextlib.AbstractContextManager[Any]:
     return tf.control_dependencies(awaited)  # type: ignore[no-any-return]
 
 
+def descendants(tensors: list[Any]) -> dict[int, Any]:
+    """By id: these tensors of a graph, and all that are computed from their values."""
+    reached: dict[int, Any] = {}
+    waiting = [one for one in tensors if tf.is_symbolic_tensor(one)]
+    while waiting:
+        if id(tensor := waiting.pop()) not in reached:
+            reached[id(tensor)] = tensor
+            waiting += [output for op in tensor.consumers() for output in op.outputs]
+    return reached
+
+
 def hidden_variable(shape: Any, dtype: Any) -> Any:
     """Zeros that no layer, collection, tape or tf.function takes for a variable of the program."""
     with tf.init_scope(), tf.name_scope("adaptrain"):

@@ -33,7 +33,7 @@ class _DistributedOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     def apply_gradients(
         self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
     ) -> Any:
-        """Reduces the gradients first only if `compute_gradients` has never been called."""
+        """Reduces the gradients first, unless they come from `compute_gradients`."""
         gradients, variables = unzip(grads_and_vars)
         return self._updater.apply(
             gradients,
@@ -85,9 +85,9 @@ def DistributedOptimizer(
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         # Clipping between the two calls is the rule here, and should not double the traffic.
         exchange = TensorFlowExchange(recipe, scale_local_gradients)
-        updater = Updater(exchange, *passes, trusts_program=True)
+        updater = Updater(exchange, *passes, trusts_graph=True)
         return _DistributedOptimizer(optimizer, name, use_locking, updater)
     # It imports this package.
-    from adaptrain.keras._optimizer import distributed_copy
+    from adaptrain.keras._optimizer import Options, distributed_copy
 
-    return distributed_copy(optimizer, recipe, *passes, scale_local_gradients)
+    return distributed_copy(optimizer, Options(recipe, *passes, scale_local_gradients))

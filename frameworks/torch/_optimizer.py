@@ -242,4 +242,5 @@ def DistributedOptimizer(
         sparse_as_dense=sparse_as_dense,
         process_set=process_set,
     )
+    process_set.included()  # Says so if init() has not been called.
     return _wrap(optimizer, recipe, checked_passes(backward_passes_per_step))

@@ -195,7 +195,8 @@ bool Session::destroy() {
 
 void Session::forget() {
   switchboard().forget();
-  [[maybe_unused]] const auto* leaked = new std::shared_ptr(std::move(parts_));
+  static auto* const never_destroyed = new std::vector<std::shared_ptr<Parts>>;
+  never_destroyed->push_back(std::move(parts_));
 }
 
 }  // namespace adaptrain

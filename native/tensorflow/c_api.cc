@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <bit>
+
 namespace adaptrain::tf {
 
 Code code_of(Gateway::Fault fault) {
@@ -19,6 +21,21 @@ Symbol::Symbol(const char* name, const char* library) {
 const Api& api() {
   static const Api found;
   return found;
+}
+
+// Before 2.22, TensorFlow passes the address of a std::function on its own stack. To copy that is
+// right in any release, but would leak the original where it is on the heap.
+std::function<void()> keep(Done* done) {
+  constexpr uintptr_t kCallersFrameBytes = uintptr_t{64} << 10U;
+  const auto frame = std::bit_cast<uintptr_t>(__builtin_frame_address(0));
+  if (std::bit_cast<uintptr_t>(done) - frame > kCallersFrameBytes) {
+    return [done] { api().finish(done); };
+  }
+#ifdef __GLIBCXX__
+  return *std::bit_cast<const std::function<void()>*>(done);
+#else
+  throw Failure(kUnknown, "Before TensorFlow 2.22, adaptrain must be built with libstdc++.");
+#endif
 }
 
 Status::Status(const Failure& failure) : Status() {

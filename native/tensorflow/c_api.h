@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -38,7 +39,7 @@ class Symbol {
   explicit Symbol(const char* name, const char* library = "libtensorflow_framework.so.2");
 
   template <typename Function>
-  operator Function*() const {
+  operator Function*() const {  // NOLINT(misc-explicit-constructor): the target gives the type.
     return reinterpret_cast<Function*>(address_);
   }
 
@@ -119,6 +120,9 @@ struct Api {
 
 // The first call throws if this TensorFlow lacks a function.
 const Api& api();
+
+// What finishes an op, in a form that outlives the call of the kernel that got it.
+std::function<void()> keep(Done* done);
 
 class Failure : public std::runtime_error {
  public:

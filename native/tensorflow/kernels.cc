@@ -13,6 +13,7 @@
 namespace adaptrain::tf {
 namespace {
 
+using Finish = std::function<void()>;
 using Tensor = std::unique_ptr<RawTensor, void (*)(RawTensor*)>;
 
 std::optional<DataType> engine_type(int type) {
@@ -75,7 +76,7 @@ void adopt(Context* context, int output, const Shape& shape, std::shared_ptr<std
 
 // Finishes the op, with the error that `action` throws if any.
 template <typename Action>
-void finish_after(Context* context, Done* done, Action action) {
+void finish_after(Context* context, const Finish& done, Action action) {
   try {
     action();
   } catch (const Failure& failure) {
@@ -83,7 +84,7 @@ void finish_after(Context* context, Done* done, Action action) {
   } catch (const std::exception& error) {
     api().fail(context, Status(Failure(kUnknown, error.what())).get());
   }
-  api().finish(done);
+  done();
 }
 
 int64_t integer(Construction* node, const char* attribute) {
@@ -124,7 +125,7 @@ class CollectiveKernel {
     }
   }
 
-  void compute(Context* context, Done* done) const {
+  void compute(Context* context, const Finish& done) const {
     Gateway::Call call{.name = {}, .treatment = treatment_, .process_set_id = process_set_id_};
     std::vector<Shape> ragged;
     try {
@@ -227,7 +228,7 @@ struct KernelOf : CollectiveKernel {
 struct JoinKernel {
   explicit JoinKernel(Construction* /*node*/) {}
 
-  static void compute(Context* context, Done* done) {
+  static void compute(Context* context, const Finish& done) {
     gateway.load()->start({{}, {Collective::kJoin}}, [=](const Gateway::Outcome& outcome) {
       finish_after(context, done, [&] {
         if (const Code code = code_of(outcome.fault); code != kOk) {
@@ -244,7 +245,7 @@ class QuestionKernel {
   explicit QuestionKernel(Construction* node)
       : question_(integer(node, "question")), process_set_id_(integer(node, "process_set_id")) {}
 
-  void compute(Context* context, Done* done) const {
+  void compute(Context* context, const Finish& done) const {
     finish_after(context, done, [&] {
       const int32_t value = answer(question_, process_set_id_);
       *allocate<int32_t>(context, 0, {}) = value;
@@ -267,7 +268,14 @@ void register_kernel(const char* op) {
     }
   };
   const auto compute = [](void* kernel, Context* context, Done* done) {
-    static_cast<const Kernel*>(kernel)->compute(context, done);
+    Finish finish;
+    try {
+      finish = keep(done);
+    } catch (const Failure& failure) {
+      api().fail(context, Status(failure).get());
+      return api().finish(done);
+    }
+    static_cast<const Kernel*>(kernel)->compute(context, finish);
   };
   const auto destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
   checked(api().register_kernel, op, api().new_kernel(op, "CPU", create, compute, destroy));

@@ -1,10 +1,7 @@
 #include "tensorflow/xla.h"
 
-#include <algorithm>
 #include <array>
-#include <cstring>
 #include <span>
-#include <string_view>
 #include <utility>
 
 #include "tensorflow/c_api.h"
@@ -174,17 +171,17 @@ Error* handle(Frame* frame) {
   }
 }
 
-void add_handler(const Ffi& ffi, std::string_view name, Handler* handler) {
-  constexpr std::string_view kPlatform = "Host";
+void add_handler(const Ffi& ffi, const std::string& name, Handler* handler) {
+  const std::string platform = "Host";
   Registration registration{sizeof(Registration),
                             nullptr,
                             {name.data(), name.size()},
-                            {kPlatform.data(), kPlatform.size()},
+                            {platform.data(), platform.size()},
                             {},
                             handler,
                             {}};
   if (ffi.register_handler(&registration) != nullptr) {
-    throw std::runtime_error("XLA refused the handler " + std::string(name));
+    throw std::runtime_error("XLA refused the handler " + name);
   }
 }
 
@@ -195,6 +192,8 @@ std::string register_xla_handlers() {
     const Ffi* (*const get)() = Symbol("_ZN3xla3ffi12GetXlaFfiApiEv", "libtensorflow_cc.so.2");
     const Ffi& ffi = *get();
     const auto& [size, extension, major, minor] = ffi.version;
+    // Before 0.1, an address is in this place.
+    if (size != sizeof(Version)) return "its interface for custom calls is too old";
     if (major != 0 || minor < kOldestMinor || minor > kNewestMinor) {
       return "its interface for custom calls has the unknown version " + std::to_string(major) +
              "." + std::to_string(minor);

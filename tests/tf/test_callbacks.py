@@ -58,6 +58,38 @@ def test_a_model_that_the_first_batch_builds_is_broadcast_without_its_local_laye
     assert (len(set(shared)), len(set(local))) == (1, any_keras.size)
 
 
+def test_the_first_step_has_the_loss_scale_of_the_roots_checkpoint(any_keras):
+    def scenario(run):
+        model, scale = run.model(), 2.0 ** (4 + 5 * hvd.rank())
+        plain = keras.mixed_precision.LossScaleOptimizer(
+            keras.optimizers.SGD(0.1), initial_scale=scale
+        )
+        if hvd.rank() == 0:
+            Run(False, [7]).fit(model, plain, 1, run_eagerly=True)
+        callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)] * run.distributed
+        run.fit(model, run.wrap(hvd.DistributedOptimizer, plain), 2, 1, callbacks, run_eagerly=True)
+        return model.get_weights()
+
+    check(any_keras, scenario)
+
+
+def test_a_model_that_is_never_built_itself_is_broadcast_without_its_vocabulary(tf_keras):
+    def weights():
+        class Pair(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.part = Run(True, []).model(seed=hvd.rank())
+                self.words = keras.layers.StringLookup()
+                self.words.adapt(["a"] * (1 + hvd.rank()))
+
+        model, callback = Pair(), hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+        callback.set_model(model)
+        callback.on_batch_end(0)
+        return model.part.get_weights()[0].tobytes()
+
+    assert len(set(tf_keras(weights))) == 1
+
+
 def test_a_plain_optimizer_gets_a_warning(job):
     def warn():
         run = Run(True, [])
