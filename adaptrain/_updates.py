@@ -125,8 +125,8 @@ class Updater:
             return reduce(gradients), None
         if any(map(holds_maximum, variables)):
             raise ValueError(
-                "backward_passes_per_step cannot sum the state of float8 layers. Give the optimizer "
-                "gradient_accumulation_steps instead."
+                "backward_passes_per_step cannot sum the state of float8 layers. Give the "
+                "optimizer gradient_accumulation_steps instead."
             )
         key = tuple(map(self.exchange.key, variables))
         if key not in self._accumulators:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain._exchange import Form, Gradients
 from adaptrain.tensorflow._graphs import hidden_variable, in_session, once
 from adaptrain.tensorflow._sparse import as_dense

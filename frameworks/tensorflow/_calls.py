@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-
 import tensorflow as tf
+
 from adaptrain._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from adaptrain._reduce_ops import NOT_A_DERIVATIVE, Average, Max, Min, Product, Sum
-from adaptrain.tensorflow import _graphs, _xla
+from adaptrain.tensorflow import _graphs, _turns, _xla
 from adaptrain.tensorflow._library import ops
+from adaptrain.tensorflow._turns import Seat
 
 _NAMES = {
     ALLGATHER: "allgather",
@@ -45,7 +46,18 @@ def join_op() -> Any:
     if _graphs.is_compiling():
         raise _xla.refusal("join")
     with _on_host():
-        return ops.adaptrain_join(_graphs.turns_for_join())
+        return ops.adaptrain_join(_turns.turns_for_join())
+
+
+class _Forward(NamedTuple):
+    """The call that a gradient belongs to.
+
+    TensorFlow does not always order a backward pass, so gradients pair by its serial number.
+    """
+
+    serial: Any
+    seat: Seat
+    is_compiled: bool = False
 
 
 class Call(NamedTuple):
@@ -58,67 +70,85 @@ class Call(NamedTuple):
     prescale: float = 1.0
     postscale: float = 1.0
     with_joined: bool = False
-    # Whether only the name counts, wherever in a session's graph the op is.
-    is_verbatim: bool = False
     # Added to the error if the ranks disagree.
     advice: str = ""
-    is_compiled: bool = False
+    # Of a gradient.
+    forward: _Forward | None = None
 
     def run(self, tensors: Sequence[Any], splits: Any = None) -> tuple[list[Any], Any]:
         """The results and, for each tensor of an allgather or alltoall, each member's rows."""
+        forward = self.forward
         if tf.executing_eagerly():
-            return self._run_eagerly(tensors, splits)
-        name = _graphs.unique_name(self.name or _NAMES[self.collective], self.process_set_id)
-        if self.is_compiled or _graphs.is_compiling():
-            return self._replace(name=name, is_compiled=True)._compile(tensors), None
+            constants = _eager_constants(self.name, self.prescale, self.postscale)
+            seat = Seat(_turns.blocking_turn(), False)
+            return self._add_op(constants, tensors, splits, seat)
+        name = self.name or _NAMES[self.collective]
+        if forward.is_compiled if forward else _graphs.is_compiling():
+            # Nothing orders it against an op of the same name.
+            name = _turns.unique_name(f"{name}.compiled", self.process_set_id)
+            return self._replace(name=name)._compile(tensors), None
+        name = _turns.unique_name(name, self.process_set_id)
         with _on_host():
-            return self._add_op(
-                _encode(name),
-                tf.constant([self.prescale, self.postscale], tf.float64),
-                tf.constant([], tf.int64) if splits is None else splits,
-                _graphs.turn_of(name, self.process_set_id),
+            constants = _constants(name, self.prescale, self.postscale)
+            add_op = functools.partial(self._add_op, constants, tensors, splits)
+            if forward:
+                return add_op(forward.seat)
+            return _turns.add_in_turn(name, self.process_set_id, add_op)
+
+    def _add_op(
+        self, constants: "_Constants", tensors: Sequence[Any], splits: Any, seat: Seat
+    ) -> tuple[list[Any], Any]:
+        with contextlib.ExitStack() as stack:
+            if seat.named_by_node:
+                # The node's name then says only where it has been inlined.
+                stack.enter_context(tf.compat.v1.get_default_graph().name_scope(None))
+            rows, _, results = getattr(ops, f"adaptrain_{_NAMES[self.collective]}")(
+                constants.name,
+                constants.scales,
+                constants.no_splits if splits is None else splits,
+                self.forward.serial if self.forward else constants.no_serial,
+                seat.handle(),
                 tensors,
-                named_by_node=not self.is_verbatim and _graphs.needs_node_name(),
+                reduction=self.op,
+                root_rank=self.root_rank,
+                process_set_id=self.process_set_id,
+                with_joined=self.with_joined,
+                named_by_node=seat.named_by_node,
+                outer_loops=_turns.outer_loops() if seat.named_by_node else 0,
+                blocks=tf.executing_eagerly(),
+                advice=self.advice,
             )
-
-    def _run_eagerly(self, tensors: Sequence[Any], splits: Any) -> tuple[list[Any], Any]:
-        name, scales, no_splits = _eager_constants(self.name, self.prescale, self.postscale)
-        splits = no_splits if splits is None else splits
-        return self._add_op(name, scales, splits, _eager_turn(), tensors, blocks=True)
-
-    def _add_op(self, *inputs: Any, **attributes: bool) -> tuple[list[Any], Any]:
-        rows, results = getattr(ops, f"adaptrain_{_NAMES[self.collective]}")(
-            *inputs,
-            reduction=self.op,
-            root_rank=self.root_rank,
-            process_set_id=self.process_set_id,
-            with_joined=self.with_joined,
-            advice=self.advice,
-            **attributes,
-        )
         return list(results), rows
 
     def _compile(self, tensors: Sequence[Any]) -> list[Any]:
         if self.collective not in (ALLREDUCE, BROADCAST):
             raise _xla.refusal(_NAMES[self.collective])
+        _xla.check_usable(tensors)
         numbers = [self.collective, self.op, self.root_rank, self.process_set_id]
+        constants = _constants(self.name, self.prescale, self.postscale)
+        earlier = self.forward.serial if self.forward else constants.no_serial
+        turn = _turns.compiled_turn(self.forward and self.forward.seat)
 
         def differentiable(*inputs: Any) -> tuple[list[Any], Any]:
-            results = _xla.call(
-                numbers, [self.prescale, self.postscale], _encode(self.name), inputs
+            serial, *results = _xla.call(
+                turn, earlier, numbers, constants.scales, constants.name, inputs
             )
-            return results, lambda *gradients: self.pull_back(inputs, None, gradients)
+            forward = _Forward(serial, Seat(turn, False), is_compiled=True)
+            return results, lambda *gradients: self.pull_back(forward, inputs, None, gradients)
 
         return list(tf.custom_gradient(differentiable)(*tensors))
 
-    def pull_back(self, inputs: Sequence[Any], rows: Any, gradients: Sequence[Any]) -> list[Any]:
+    def pull_back(
+        self, forward: _Forward, inputs: Sequence[Any], rows: Any, gradients: Sequence[Any]
+    ) -> list[Any]:
         """The inputs' gradients, by Horovod's conventions."""
         places = [place for place, one in enumerate(inputs) if _has_gradient(one)]
         if not places:
             return [None] * len(inputs)
         if self.collective == ALLGATHER:
             rows = tf.gather(tf.reshape(rows, [len(inputs), -1]), places)
-        found = self._replace(name=self.name and f"{self.name}.gradient", advice="")._pull_back(
+        name = self.name and f"{self.name}.gradient"
+        found = self._replace(name=name, advice="", forward=forward)._pull_back(
             [inputs[place] for place in places],
             rows,
             [tf.convert_to_tensor(gradients[place]) for place in places],
@@ -128,9 +158,7 @@ class Call(NamedTuple):
 
     def _pull_back(self, inputs: list[Any], rows: Any, gradients: list[Any]) -> list[Any]:
         def run(collective: int, op: int) -> list[Any]:
-            call = Call(
-                collective, self.name, self.process_set_id, op, is_compiled=self.is_compiled
-            )
+            call = Call(collective, self.name, self.process_set_id, op, forward=self.forward)
             return call.run(gradients)[0]
 
         if self.collective == ALLREDUCE:
@@ -138,7 +166,8 @@ class Call(NamedTuple):
                 warnings.warn(NOT_A_DERIVATIVE, stacklevel=1)
             return self.run(gradients)[0]
         if self.collective == BROADCAST:
-            rank = _xla.ask(Question.RANK, 0) if self.is_compiled else ask(Question.RANK)
+            is_compiled = self.forward and self.forward.is_compiled
+            rank = _xla.ask(Question.RANK, 0) if is_compiled else ask(Question.RANK)
             is_root = tf.equal(rank, self.root_rank)
             return [tf.where(is_root, one, tf.zeros_like(one)) for one in run(ALLREDUCE, Average)]
         if self.collective == ALLGATHER:
@@ -162,18 +191,23 @@ def _on_host() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if tf.executing_eagerly() else tf.device("/CPU:0")
 
 
-def _encode(name: str) -> Any:
-    return tf.constant(np.frombuffer(name.encode(), np.uint8))
+class _Constants(NamedTuple):
+    name: Any
+    scales: Any
+    no_splits: Any
+    no_serial: Any
 
 
-@functools.lru_cache(maxsize=256)
-def _eager_constants(name: str, prescale: float, postscale: float) -> tuple[Any, Any, Any]:
-    return _encode(name), tf.constant([prescale, postscale], tf.float64), tf.constant([], tf.int64)
+def _constants(name: str, prescale: float, postscale: float) -> _Constants:
+    return _Constants(
+        tf.constant(np.frombuffer(name.encode(), np.uint8)),
+        tf.constant([prescale, postscale], tf.float64),
+        tf.constant([], tf.int64),
+        tf.constant(0, tf.int64),
+    )
 
 
-@functools.cache
-def _eager_turn() -> Any:
-    return _graphs.common_turn().handle
+_eager_constants = functools.lru_cache(maxsize=256)(_constants)
 
 
 def _has_gradient(tensor: Any) -> bool:
@@ -185,8 +219,8 @@ def _own_rows(whole: Any, rows: Any, own: Any, place: Any) -> Any:
     return tf.reshape(whole[first : first + rows[place]], tf.shape(own))
 
 
-def _differentiate(collective: int, op: Any, _: Any, *gradients: Any) -> list[Any]:
-    name, scales, _, _, *inputs = op.inputs
+def _differentiate(collective: int, op: Any, *output_gradients: Any) -> list[Any]:
+    name, scales, _, _, turn, *inputs = op.inputs
     call = Call(
         collective,
         tf.get_static_value(name).tobytes().decode(),
@@ -195,12 +229,13 @@ def _differentiate(collective: int, op: Any, _: Any, *gradients: Any) -> list[An
         op.get_attr("root_rank"),
         *tf.get_static_value(scales).tolist(),
     )
-    rows, *results = op.outputs
+    rows, serial, *results = op.outputs
+    forward = _Forward(serial, _turns.seat_for_gradient(turn))
     filled = [
         tf.zeros_like(result) if gradient is None and _has_gradient(result) else gradient
-        for gradient, result in zip(gradients, results, strict=True)
+        for gradient, result in zip(output_gradients[2:], results, strict=True)
     ]
-    return [None] * 4 + call.pull_back(inputs, rows, filled)
+    return [None] * 5 + call.pull_back(forward, inputs, rows, filled)
 
 
 for _collective, _name in _NAMES.items():

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain._compression import NO_COMPRESSION, CastCompression, Compressor
 from adaptrain._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from adaptrain._process_sets import ProcessSet, global_process_set, registered_id
@@ -227,7 +228,7 @@ def _preparing(
         raise bad_name(name)
     if name and not ignore_name_scope and not tf.executing_eagerly():
         name = f"{tf.get_current_name_scope()}/{name}".lstrip("/")
-    call = Call(collective, name or "", registered_id(process_set), is_verbatim=ignore_name_scope)
+    call = Call(collective, name or "", registered_id(process_set))
     with _telling_others(call, process_set):
         yield call
 

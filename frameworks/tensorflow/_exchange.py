@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain._exchange import Exchange, Form, Gradients
 from adaptrain._native import ALLREDUCE
 from adaptrain._process_sets import registered_id

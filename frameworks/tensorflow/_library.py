@@ -6,6 +6,7 @@ import importlib.util
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain import _native
 
 

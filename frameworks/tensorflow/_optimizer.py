@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain._compression import Compressor
 from adaptrain._exchange import is_source
 from adaptrain._process_sets import ProcessSet, global_process_set

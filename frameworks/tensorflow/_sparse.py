@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain._native import ALLGATHER
 from adaptrain._reduce_ops import Average, Sum
 from adaptrain.tensorflow._calls import Call, Question, ask

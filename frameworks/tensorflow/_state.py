@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain import _objects
 from adaptrain._process_sets import ProcessSet, global_process_set
 from adaptrain.tensorflow._collectives import broadcast_group

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain._reduce_ops import Sum
 from adaptrain.tensorflow._collectives import allreduce
 from adaptrain.tensorflow._graphs import unconverted

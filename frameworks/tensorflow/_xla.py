@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+
 from adaptrain._native import DATA_TYPES
 from adaptrain._submission import unsupported_dtype
-from adaptrain.tensorflow import _graphs
+from adaptrain.tensorflow import _graphs, _turns
 from adaptrain.tensorflow._library import xla_fault
 
 _REMEDY = "Pass jit_compile=False to tf.function or to Keras's compile()."
@@ -27,24 +28,27 @@ def refusal(collective: str) -> NotImplementedError:
     )
 
 
-def call(numbers: list[int], scales: list[float], name: Any, tensors: Sequence[Any]) -> list[Any]:
-    """`numbers` are the collective, the op, the root and the process set."""
-    for tensor in tensors:
-        if tensor.dtype.name not in _ELEMENTS:
-            raise unsupported_dtype(tensor.dtype.name)
+def call(
+    turn: Any, serial: Any, numbers: list[int], scales: Any, name: Any, tensors: Sequence[Any]
+) -> list[Any]:
+    """The call's own serial number, and its results.
+
+    `numbers` are the collective, the op, the root and the process set.
+    """
     header = tf.constant([*numbers, *(DATA_TYPES[one.dtype.name] for one in tensors)], tf.int64)
     # These calls block, so all ranks must make them in one order. XLA orders only by data, and so
     # each call takes a value from the one before.
-    turn = _graphs.common_turn()
-    operands = [turn.read_value(), header, tf.constant(scales, tf.float64), name, *tensors]
-    next_turn, *results = _custom_call(
-        "adaptrain_collective", operands, [0, *range(4, len(operands))]
+    before = tf.raw_ops.ReadVariableOp(resource=turn, dtype=tf.float32)
+    operands = [tf.reshape(before, []), serial, header, scales, name, *tensors]
+    after, *results = _custom_call(
+        "adaptrain_collective", operands, [0, 1, *range(5, len(operands))]
     )
-    turn.assign(next_turn, read_value=False)
+    tf.raw_ops.AssignVariableOp(resource=turn, value=after)
     return results
 
 
 def ask(question: int, process_set_id: int) -> Any:
+    check_usable([])
     operands = [tf.constant([question, process_set_id], tf.int64), tf.constant(0)]
     return _custom_call("adaptrain_question", operands, [1])[0]
 
@@ -52,7 +56,6 @@ def ask(question: int, process_set_id: int) -> Any:
 def _custom_call(target: str, operands: list[Any], results_like: list[int]) -> list[Any]:
     from tensorflow.compiler.tf2xla.python import xla
 
-    _check_usable(operands)
     likes = [operands[place] for place in results_like]
     results = xla.call_module(
         operands,
@@ -65,13 +68,17 @@ def _custom_call(target: str, operands: list[Any], results_like: list[int]) -> l
     return list(results)
 
 
-def _check_usable(operands: list[Any]) -> None:
+def check_usable(operands: Sequence[Any]) -> None:
     if fault := xla_fault():
         raise NotImplementedError(
             f"adaptrain cannot use the XLA of TensorFlow {tf.__version__}: {fault}. {_REMEDY}"
         )
-    if _graphs.in_session():
-        raise NotImplementedError(f"Collectives cannot be compiled in a session's graph. {_REMEDY}")
+    if _graphs.in_session() or _turns.is_saving():
+        raise NotImplementedError(
+            f"Collectives cannot be compiled in a session's graph or a SavedModel. {_REMEDY}"
+        )
+    if unknown := [one.dtype.name for one in operands if one.dtype.name not in _ELEMENTS]:
+        raise unsupported_dtype(unknown[0])
     if tf.config.get_visible_devices("GPU"):
         raise NotImplementedError(f"Collectives can be compiled only for the CPU. {_REMEDY}")
     if any(operand.shape.rank is None for operand in operands):

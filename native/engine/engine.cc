@@ -192,7 +192,10 @@ void Engine::on(Commit commit) {
   // Only requests that are never fused have outputs to prepare.
   first.prepare_outputs(set, std::move(commit.rows), device_);
   tensors_.clear();
-  for (const RequestPtr& request : decided.requests) request->append_tensors(tensors_);
+  for (const RequestPtr& request : decided.requests) {
+    request->operation = commit.operation;
+    request->append_tensors(tensors_);
+  }
   executor_.commit(commit.operation, {set, treatment, tensors_, first.rows, first.extents},
                    std::move(commit.plan));
 }
@@ -211,8 +214,10 @@ void Engine::on(const Refusal& refusal) {
 
 void Engine::on(const Summons& summons) {
   if (!join_) throw std::logic_error("The coordinator summoned a rank that has not joined.");
-  uint64_t& unnamed_calls = unnamed_calls_[summons.call.set()];
-  unnamed_calls = std::max(unnamed_calls, summons.call.sequence);
+  if (summons.call.description->name.empty()) {
+    uint64_t& unnamed_calls = unnamed_calls_[summons.call.set()];
+    unnamed_calls = std::max(unnamed_calls, summons.call.sequence);
+  }
   announce(make_stand_in(summons.call, retires()));
 }
 

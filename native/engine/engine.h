@@ -38,7 +38,8 @@ class Engine : private Transport::Listener, private Executor::Listener {
 
   // Before this rank's first request in the set.
   void declare(Declaration declaration);
-  // No two requests in flight in one set may have the same name, but any may follow a rejected one.
+  // No two requests in flight in one set may have the same name and number, but any may follow a
+  // rejected one.
   void submit(RequestPtr request);
   // Ends the job for all ranks.
   void leave();

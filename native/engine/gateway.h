@@ -25,6 +25,8 @@ class Gateway {
     // Its set is ignored: graphs outlive jobs, so they hold the id that the program sees.
     Treatment treatment;
     int64_t process_set_id = 0;
+    // Tells calls of one name apart: that of an earlier outcome, or 0.
+    uint64_t serial = 0;
     // Their memory is the engine's until the outcome arrives.
     std::vector<Operand> tensors{};
     // An alltoall without any splits its rows evenly.
@@ -40,6 +42,8 @@ class Gateway {
     std::vector<std::shared_ptr<std::byte>> gathered{};
     // For each tensor and member, the rows that came from it.
     std::vector<int64_t> rows{};
+    // The same on all ranks, and for no other call of this name.
+    uint64_t serial = 0;
     int last_to_join = 0;
   };
 

@@ -41,16 +41,18 @@ struct CallKey {
 
   struct Hash {
     size_t operator()(const CallKey& key) const {
-      return key.set + (key.name.empty() ? key.sequence : std::hash<std::string_view>()(key.name));
+      return key.set + key.sequence +
+             (key.name.empty() ? 0 : std::hash<std::string_view>()(key.name));
     }
   };
-  explicit CallKey(const Description& description, uint64_t sequence_number = 0)
+  explicit CallKey(const Description& description, uint64_t sequence_number)
       : set(description.spec.treatment.set), name(description.name), sequence(sequence_number) {}
   bool operator==(const CallKey&) const = default;
 };
 
 struct CallId {
-  uint64_t sequence = 0;  // Counts a set's unnamed calls of every kind.
+  // Counts a set's unnamed calls of every kind. A named call has the caller's number, usually 0.
+  uint64_t sequence = 0;
   std::shared_ptr<const Description> description;
 
   const Spec& spec() const { return description->spec; }

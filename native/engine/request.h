@@ -34,11 +34,14 @@ struct Request {
   // Made by the engine, in the name of a rank that has joined.
   bool stands_in = false;
 
+  // A named call pairs only with those that have this number too. The engine numbers the others.
   uint64_t sequence = 0;
   // Empty if it succeeded.
   std::string error;
   // Once it is committed: for each tensor and member, the rows that come from it or go to it.
   std::vector<int64_t> rows;
+  // Also once it is committed. It is the same on all ranks.
+  OperationId operation = 0;
   int last_to_join = 0;
   // Set by the runner.
   std::atomic<bool> ended = false;
@@ -46,6 +49,7 @@ struct Request {
   std::function<void(Request&, bool job_has_ended)> on_end;
 
   const Spec& spec() const { return description.spec; }
+  CallKey key() const { return CallKey(description, sequence); }
   Memory& memory_of(size_t tensor) { return tensor == 0 ? memory : companions[tensor - 1]; }
   void append_tensors(std::vector<Tensor>& tensors);
   // Sets `rows`, and allocates the outputs that the caller could not.

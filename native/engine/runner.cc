@@ -64,11 +64,11 @@ void Runner::submit(RequestPtr request, bool waits_next) {
   const Description& description = request->description;
   if (const std::string fault = find_fault(description.spec); !fault.empty()) {
     const Treatment& treatment = description.spec.treatment;
-    reject(description.name, treatment.collective, fault, treatment.set);
+    reject(description.name, treatment.collective, fault, treatment.set, request->sequence);
     throw std::invalid_argument(fault);
   }
   const std::scoped_lock lock(mutex_);
-  if (!description.name.empty() && !names_in_flight_.emplace(description).second) {
+  if (!description.name.empty() && !names_in_flight_.insert(request->key()).second) {
     throw std::invalid_argument(title_of(description, 0) +
                                 ": a call with this name is still in flight. Wait for it first, "
                                 "or use another name.");
@@ -79,11 +79,12 @@ void Runner::submit(RequestPtr request, bool waits_next) {
 }
 
 void Runner::reject(const std::string& name, Collective collective, const std::string& reason,
-                    SetId set) {
+                    SetId set, uint64_t sequence) {
   auto request = std::make_shared<Request>();
+  request->sequence = sequence;
   request->description = {name, {{.collective = collective, .set = set}, {}, reason}};
   const std::scoped_lock lock(mutex_);
-  if (names_in_flight_.contains(CallKey(request->description))) return;
+  if (names_in_flight_.contains(request->key())) return;
   inbox_.push_back(std::move(request));
   wake_driver(false);
 }
@@ -238,8 +239,7 @@ void Runner::publish_endings() {
   state_ = engine_.state();
   for (const RequestPtr& request : engine_.ended_requests()) {
     const auto& [name, spec] = request->description;
-    if (!name.empty() && spec.rejection.empty())
-      names_in_flight_.erase(CallKey(request->description));
+    if (!name.empty() && spec.rejection.empty()) names_in_flight_.erase(request->key());
     if (request->on_end) to_tell_.push_back(awaiting_on_end_.extract(request).value());
     request->ended = true;
   }

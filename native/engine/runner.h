@@ -30,7 +30,8 @@ class Runner {
   // that `waits_next` spares the background thread a wake-up, and must call `wait`.
   void submit(RequestPtr request, bool waits_next);
   // Tells the ranks that make this call that this rank's was invalid. Nobody waits for it.
-  void reject(const std::string& name, Collective collective, const std::string& reason, SetId set);
+  void reject(const std::string& name, Collective collective, const std::string& reason, SetId set,
+              uint64_t sequence = 0);
   // Each returns false if it has not happened within `patience`, and may then be called again.
   bool wait(const Request& request, Duration patience) { return wait_for(request.ended, patience); }
   bool leave(Duration patience);

@@ -132,9 +132,10 @@ void Switchboard::submit(Call call, Receiver receiver) {
   try {
     request = request_from(call, set);
   } catch (const std::exception& error) {
-    runner_->reject(call.name, call.treatment.collective, error.what(), *id);
+    runner_->reject(call.name, call.treatment.collective, error.what(), *id, call.serial);
     throw;
   }
+  request->sequence = call.serial;
   request->on_end = [this, receiver = std::move(receiver)](Request& ended, bool job_has_ended) {
     receiver(outcome_of(ended, job_has_ended));
   };
@@ -146,7 +147,8 @@ Gateway::Outcome Switchboard::outcome_of(Request& request, bool job_has_ended) {
     if (job_has_ended) was_cut_short_ = true;
     return {job_has_ended ? Fault::kJobEnded : Fault::kRefused, request.error};
   }
-  Outcome outcome{.rows = request.rows, .last_to_join = request.last_to_join};
+  Outcome outcome{
+      .rows = request.rows, .serial = request.operation + 1, .last_to_join = request.last_to_join};
   if (is_ragged(request.spec().treatment.collective)) {
     for (size_t tensor = 0; tensor < request.spec().tensors(); ++tensor) {
       outcome.gathered.push_back(std::move(request.memory_of(tensor).allocated));

@@ -109,6 +109,7 @@ struct Api {
 
   To<int(Context*)> inputs = Symbol("TF_NumInputs");
   To<void(Context*, int, RawTensor**, RawStatus*)> input = Symbol("TF_GetInput");
+  To<uint64_t(Context*)> frame = Symbol("TF_GetFrameId");
   To<int64_t(Context*)> iteration = Symbol("TF_GetIterId");
   To<RawTensor*(Context*, const int*, int, int, const int64_t*, int, int*, RawStatus*)>
       forward_or_allocate = Symbol("TF_ForwardInputOrAllocateOutput");

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <optional>
 #include <span>
+#include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
@@ -108,6 +109,37 @@ std::string text(Construction* node, const char* attribute) {
   return value;
 }
 
+// Where an op is, once TensorFlow has inlined the functions, branches and loops around it.
+class Position {
+ public:
+  explicit Position(Construction* node) : loops_(integer(node, "outer_loops")) {
+    const StringView name = api().node_name(node);
+    std::istringstream parts(std::string(name.data, name.size));
+    for (std::string part; std::getline(parts, part, '/') && !parts.eof();) {
+      // Ranks may take different branches, and inlining numbers them across the whole graph.
+      const bool is_number =
+          part.starts_with('_') && part.find_first_not_of("_0123456789") == std::string::npos;
+      if (!is_number && part != "then" && part != "else")
+        path_.append(path_.empty() ? " in " : "/").append(part);
+      if (part == "body") ++loops_;
+    }
+  }
+
+  std::string describe(Context* context) const {
+    std::string text = path_;
+    if (const int64_t iteration = api().iteration(context); iteration > 0) {
+      text.append(", iteration ").append(std::to_string(iteration));
+    }
+    // It stands for the outer loops' iterations.
+    if (loops_ > 1) text.append(", frame ").append(std::to_string(api().frame(context)));
+    return text;
+  }
+
+ private:
+  int64_t loops_;
+  std::string path_;
+};
+
 class CollectiveKernel {
  public:
   CollectiveKernel(Construction* node, Collective collective)
@@ -119,10 +151,7 @@ class CollectiveKernel {
         blocks_(flag(node, "blocks")),
         advice_(text(node, "advice")) {
     if (treatment_.op > ReduceOp::kProduct) throw Failure(kInvalidArgument, "There is no such op.");
-    if (flag(node, "named_by_node")) {
-      const StringView name = api().node_name(node);
-      node_.assign(name.data, name.size);
-    }
+    if (flag(node, "named_by_node")) position_.emplace(node);
   }
 
   void compute(Context* context, const Finish& done) const {
@@ -148,9 +177,8 @@ class CollectiveKernel {
   void describe(Context* context, Gateway::Call& call) const {
     const auto name = values_of<char>(context, kName);
     call.name.assign(name.begin(), name.end());
-    if (!node_.empty()) {
-      call.name += " at " + node_ + " in iteration " + std::to_string(api().iteration(context));
-    }
+    if (position_) call.name += position_->describe(context);
+    for (const int64_t serial : values_of<int64_t>(context, kForwardSerial)) call.serial = serial;
     const auto scales = values_of<double>(context, kScales);
     if (scales.size() != 2) throw std::invalid_argument("A call needs two scale factors.");
     call.treatment.prescale = scales[0];
@@ -201,6 +229,7 @@ class CollectiveKernel {
       const bool advises = outcome.fault == Gateway::Fault::kRefused && !advice_.empty();
       throw Failure(code_of(outcome.fault), outcome.message + (advises ? " " + advice_ : ""));
     }
+    *allocate<uint64_t>(context, kSerial, {}) = outcome.serial;
     const std::span<const int64_t> rows = outcome.rows;
     std::ranges::copy(rows, allocate<int64_t>(context, kRows, {std::ssize(rows)}));
     for (size_t tensor = 0; tensor < ragged.size(); ++tensor) {
@@ -217,7 +246,7 @@ class CollectiveKernel {
   // Whether its caller waits anyway, which spares a hand-off between threads.
   bool blocks_;
   std::string advice_;
-  std::string node_;
+  std::optional<Position> position_;
 };
 
 template <Collective kCollective>

@@ -12,9 +12,9 @@ namespace adaptrain::tf {
 // Set once, before any op can run.
 inline std::atomic<Gateway*> gateway = nullptr;
 
-// A collective's inputs. Its tensors come last, and its results follow the rows.
-enum Input : uint8_t { kName, kScales, kSplits, kTurn, kFirstTensor };
-enum Output : uint8_t { kRows, kFirstResult };
+// A collective's inputs. Its tensors and their results come last.
+enum Input : uint8_t { kName, kScales, kSplits, kForwardSerial, kTurn, kFirstTensor };
+enum Output : uint8_t { kRows, kSerial, kFirstResult };
 
 // By the numbers that Python passes. Throws Failure.
 int32_t answer(int64_t question, int64_t process_set_id);

@@ -23,6 +23,7 @@ template <bool kChangesRows>
 void infer_results(ShapeContext* context, RawStatus* status) {
   const ShapeHandle any_rows = own(api().vector_shape(context, kUnknownExtent));
   api().set_output_shape(context, kRows, any_rows.get(), status);
+  api().set_output_shape(context, kSerial, own(api().scalar_shape(context)).get(), status);
   for (int index = kFirstTensor; index < api().input_shapes(context); ++index) {
     const ShapeHandle shape = own(api().new_shape());
     api().input_shape(context, index, shape.get(), status);
@@ -57,11 +58,12 @@ void define(const char* op, Parts inputs, Parts outputs, Parts attributes,
 // scale factors are, since an attribute has single precision.
 void define_collective(const char* op, Collective collective) {
   define(op,
-         {"call_name: uint8", "scales: double", "splits: int64", "turn: resource", "tensors: T"},
-         {"rows: int64", "results: T"},
+         {"call_name: uint8", "scales: double", "splits: int64", "forward_serial: int64",
+          "turn: resource", "tensors: T"},
+         {"rows: int64", "serial: int64", "results: T"},
          {"T: list(type)", "reduction: int = 1", "root_rank: int = 0", "process_set_id: int = 0",
-          "with_joined: bool = false", "named_by_node: bool = false", "blocks: bool = false",
-          "advice: string = ''"},
+          "with_joined: bool = false", "named_by_node: bool = false", "outer_loops: int = 0",
+          "blocks: bool = false", "advice: string = ''"},
          has_rows(collective) ? infer_results<true> : infer_results<false>);
   register_collective_kernel(op, collective);
 }

@@ -114,34 +114,38 @@ struct Ffi {
   Error* (*register_handler)(Registration*);
 };
 
-// The operands are the turn, the numbers, the scale factors, the name, and the tensors. The results
-// are the turn and the tensors.
+// The operands are the turn, a serial number, the numbers, the scale factors, the name, and the
+// tensors. The results are the turn, the call's own serial number, and the tensors.
 void reduce_or_broadcast(const Frame& frame) {
   constexpr size_t kNumbers = 4;
-  constexpr int64_t kFirstOperand = 4;
+  constexpr int64_t kFirstOperand = 5;
+  constexpr int64_t kFirstOutput = 2;
   const Buffers& arguments = frame.arguments;
-  const int64_t tensors = frame.results.count - 1;
+  const int64_t tensors = frame.results.count - kFirstOutput;
   // The collective, op, root and process set, and then each tensor's type.
-  const auto numbers = arguments.at(1).values<int64_t>(kNumbers + tensors);
-  const auto scales = arguments.at(2).values<double>(2);
-  const auto name = arguments.at(3).values<char>();
+  const auto numbers = arguments.at(2).values<int64_t>(kNumbers + tensors);
+  const auto scales = arguments.at(3).values<double>(2);
+  const auto name = arguments.at(4).values<char>();
   Gateway::Call call{.name = {name.begin(), name.end()},
                      .treatment = {.collective = static_cast<Collective>(numbers[0]),
                                    .op = static_cast<ReduceOp>(numbers[1]),
                                    .root = static_cast<int32_t>(numbers[2]),
                                    .prescale = scales[0],
                                    .postscale = scales[1]},
-                     .process_set_id = numbers[3]};
+                     .process_set_id = numbers[3],
+                     .serial = arguments.at(1).values<uint64_t>(1)[0]};
   for (int64_t tensor = 0; tensor < tensors; ++tensor) {
     const Buffer& input = arguments.at(kFirstOperand + tensor);
-    call.tensors.push_back({static_cast<DataType>(numbers[kNumbers + tensor]),
-                            input.shape(),
-                            {static_cast<const std::byte*>(input.data),
-                             static_cast<std::byte*>(frame.results.at(1 + tensor).data)}});
+    call.tensors.push_back(
+        {static_cast<DataType>(numbers[kNumbers + tensor]),
+         input.shape(),
+         {static_cast<const std::byte*>(input.data),
+          static_cast<std::byte*>(frame.results.at(kFirstOutput + tensor).data)}});
   }
   *static_cast<float*>(frame.results.at(0).data) = 0;
   const Gateway::Outcome outcome = gateway.load()->run(std::move(call));
   if (const Code code = code_of(outcome.fault); code != kOk) throw Failure(code, outcome.message);
+  *static_cast<uint64_t*>(frame.results.at(1).data) = outcome.serial;
 }
 
 void ask(const Frame& frame) {

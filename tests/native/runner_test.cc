@@ -130,7 +130,7 @@ TEST_CASE("a name is refused while it is in flight, and free afterwards") {
 
 Gateway::Call sum_of(const std::string& name, std::vector<float>& values) {
   auto* memory = reinterpret_cast<std::byte*>(values.data());
-  return {name, kFloatSum, 0, {{DataType::kFloat32, {std::ssize(values)}, {memory, memory}}}};
+  return {name, kFloatSum, 0, 0, {{DataType::kFloat32, {std::ssize(values)}, {memory, memory}}}};
 }
 
 std::future<Gateway::Outcome> start(Gateway& gateway, Gateway::Call call) {

@@ -157,13 +157,13 @@ def test_the_state_of_float8_layers_is_the_ranks_maximum(keras3):
         data = np.full([1, 1], 2049.0 + hvd_keras.rank()), np.zeros([1, 1])
         options = {"op": hvd_keras.Sum, "compression": hvd_keras.Compression.fp16}
         optimizer = hvd_keras.DistributedOptimizer(keras.optimizers.SGD(), **options)
-        model.compile(optimizer, "mae", run_eagerly=True)
+        model.compile(optimizer, "mae")
         model.train_on_batch(*data)
         found = layer.inputs_amax_history.numpy()[0]
         optimizer = hvd_keras.DistributedOptimizer(
             keras.optimizers.SGD(), backward_passes_per_step=2
         )
-        model.compile(optimizer, "mae", run_eagerly=True)
+        model.compile(optimizer, "mae")
         with pytest.raises(ValueError, match="gradient_accumulation_steps instead"):
             model.train_on_batch(*data)
         return found

@@ -53,12 +53,8 @@ def test_wrapped_tapes_and_optimizers_have_horovods_methods(tf_keras):
     ("name", "loaded"),
     [("job", "tensorflow"), ("keras2_job", "tensorflow"), ("torch_job", "torch")],
 )
-def test_only_the_backends_framework_is_ever_imported(request, name, loaded):
-    def frameworks():
-        hvd_keras.DistributedOptimizer(keras.optimizers.SGD())
-        return {"tensorflow", "torch"} & sys.modules.keys()
-
-    assert request.getfixturevalue(name)(frameworks)[0] == {loaded}
+def test_the_adapters_import_only_the_backends_framework(request, name, loaded):
+    assert request.getfixturevalue(name).frameworks == {loaded}
 
 
 def test_the_pytorch_adapter_imports_neither_tensorflow_nor_keras():

@@ -1,24 +1,14 @@
 """The collectives as ops: eagerly, in tf.function, in sessions and under XLA."""
 
-import tempfile
-import time
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from support.modes import evaluate
 from support.remote import hvd, tf
 
 GRAPH_MODES = ["eager", "function", "session"]
 NUMBERS = ["int8", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
-
-
-def evaluate(mode, build):
-    if mode == "session":
-        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-            return session.run(build())
-    function = build if mode == "eager" else tf.function(build, jit_compile=mode == "xla")
-    return tf.nest.map_structure(lambda tensor: tensor.numpy(), function())
 
 
 @pytest.mark.parametrize("mode", [*GRAPH_MODES, "xla"])
@@ -174,82 +164,6 @@ def test_indexed_slices_are_gathered(job, mode):
     job(check)
 
 
-def late(value, seconds):
-    """The value, after a wait that holds up no other op."""
-
-    def wait():
-        time.sleep(seconds)
-        return np.float32(value)
-
-    return tf.ensure_shape(tf.numpy_function(wait, [], tf.float32, stateful=False), [])
-
-
-@pytest.mark.parametrize("mode", ["function", "session"])
-def test_ranks_may_trace_named_calls_in_any_order_since_no_op_blocks(job, mode):
-    def check():
-        names = [str(number) for number in np.roll(range(12), 5 * hvd.rank())]
-        found = evaluate(mode, lambda: {one: hvd.allreduce(float(one), name=one) for one in names})
-        assert found == {name: float(name) for name in names}
-
-    job(check)
-
-
-@pytest.mark.parametrize("mode", ["function", "session", "saved"])
-def test_a_function_that_is_called_twice_never_pairs_one_call_with_the_other(job, mode):
-    def check():
-        inner = tf.function(lambda x: hvd.allreduce(x, op=hvd.Sum))
-
-        def build(*ready):
-            return [inner(one) for one in ready]
-
-        def inputs():
-            return [late(10.0**call, 0.1 * (call == hvd.rank())) for call in range(2)]
-
-        if mode == "saved":
-            module = tf.Module()
-            module.build = tf.function(build, [tf.TensorSpec([])] * 2)
-            with tempfile.TemporaryDirectory() as folder:
-                tf.saved_model.save(module, folder)
-                loaded = tf.saved_model.load(folder)
-            assert evaluate("function", lambda: loaded.build(*inputs())) == [3, 30]
-        else:
-            assert evaluate(mode, lambda: build(*inputs())) == [3, 30]
-
-    job(check)
-
-
-@pytest.mark.parametrize("mode", ["function", "session", "xla"])
-def test_loops_and_branches(job, mode):
-    def check():
-        def build():
-            _, total = tf.while_loop(
-                lambda step, _: step < 20,
-                lambda step, total: (step + 1, total + hvd.allreduce(step * step, op=hvd.Sum)),
-                (0, 0),
-            )
-            chosen = tf.cond(
-                tf.equal(hvd.rank_op(), 0),
-                lambda: hvd.allreduce(tf.constant(7), name="x", ignore_name_scope=True),
-                lambda: hvd.allreduce(tf.constant(1), name="x", ignore_name_scope=True),
-            )
-            return total, chosen
-
-        assert evaluate(mode, build) == (3 * sum(step * step for step in range(20)), 3)
-
-    job(check)
-
-
-def test_a_rank_may_trace_more_often_than_the_others(job):
-    def check():
-        gather = tf.function(lambda x: hvd.allgather(x))
-        for step in range(3):
-            rows = 1 + step * (hvd.rank() == 0)
-            assert gather(tf.ones([rows])).shape == [3 + step]
-        return gather.experimental_get_tracing_count()
-
-    assert job(check) == [3, 1, 1]
-
-
 def test_an_input_that_is_still_needed_keeps_its_values(job):
     def check():
         variable = tf.Variable(np.full(100_000, float(hvd.rank())))
@@ -296,19 +210,6 @@ def test_process_sets(job, mode):
     job(check)
 
 
-@pytest.mark.parametrize("mode", ["eager", "function"])
-def test_join_takes_its_place_among_a_ranks_calls(job, mode):
-    def check():
-        def build():
-            steps = range(1 + hvd.rank())
-            sums = [hvd.allreduce(late(1, 0.03), op=hvd.Sum) for _ in steps]
-            return sums, hvd.join(), hvd.allreduce(1, op=hvd.Sum, name=f"after in {mode}")
-
-        return evaluate(mode, build)
-
-    assert job(check) == [([3], 2, 3), ([3, 2], 2, 3), ([3, 2, 1], 2, 3)]
-
-
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 def test_variables_are_broadcast(job, mode):
     def check():
@@ -336,24 +237,6 @@ def test_variables_are_broadcast(job, mode):
         assert [one.tolist() for one in found] == [[[1.5] * 3] * 2, 1, True]
 
     job(check)
-
-
-def test_a_session_with_the_old_kind_of_loop(job):
-    def total():
-        tf.compat.v1.disable_control_flow_v2()
-        try:
-            return evaluate(
-                "session",
-                lambda: tf.while_loop(
-                    lambda step, _: step < 20,
-                    lambda step, total: (step + 1, total + step * hvd.allreduce(step, op=hvd.Sum)),
-                    (0, 0),
-                )[1],
-            )
-        finally:
-            tf.compat.v1.enable_control_flow_v2()
-
-    assert job(total) == [3 * sum(step * step for step in range(20))] * 3
 
 
 def test_objects(job):

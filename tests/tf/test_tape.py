@@ -214,14 +214,12 @@ def test_a_bucket_leaves_before_the_backward_pass_has_ended(job):
                 loss = tf.reduce_sum(tf.sin(early) * last)
             return hvd.DistributedGradientTape(tape).gradient(loss, [early, last])
 
-        def ancestors(op):
+        def awaited(op):
             parents = [*(one.op for one in op.inputs), *op.control_inputs]
-            return {op.type}.union(*map(ancestors, parents)) if parents else {op.type}
+            return {one.type for one in parents}.union(*map(awaited, parents))
 
         graph = step.get_concrete_function().graph
-        calls = [op for op in graph.get_operations() if op.type == "AdaptrainAllreduce"]
-        waits = [set().union(*(ancestors(one.op) for one in op.inputs)) for op in calls]
-        assert not any(op.control_inputs for op in calls)
+        waits = [awaited(op) for op in graph.get_operations() if op.type == "AdaptrainAllreduce"]
         return ["Cos" in one for one in waits], ["AdaptrainAllreduce" in one for one in waits]
 
     assert job(values) == [([False, True], [False, False])] * 3
