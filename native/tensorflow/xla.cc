@@ -79,11 +79,10 @@ struct Buffers {
   }
 };
 
-struct Ffi;
 struct Frame {
   size_t size;
   Extension* extension;
-  const Ffi* ffi;
+  const void* ffi;
   void* context;
   int stage;
   Buffers arguments;
@@ -113,6 +112,12 @@ struct Ffi {
   void* destroy_error;
   Error* (*register_handler)(Registration*);
 };
+
+// Not from a frame: version 0.1 leaves it out of the one that asks for metadata.
+const Ffi& ffi() {
+  static const Ffi* (*const get)() = Symbol("_ZN3xla3ffi12GetXlaFfiApiEv", "libtensorflow_cc.so.2");
+  return *get();
+}
 
 // The operands are the turn, a serial number, the numbers, the scale factors, the name, and the
 // tensors. The results are the turn, the call's own serial number, and the tensors.
@@ -157,13 +162,13 @@ template <void (*kAction)(const Frame&)>
 Error* handle(Frame* frame) {
   if (frame->extension != nullptr && frame->extension->type == MetadataExtension::kType) {
     Metadata& metadata = *reinterpret_cast<MetadataExtension*>(frame->extension)->metadata;
-    metadata.version = frame->ffi->version;
+    metadata.version = ffi().version;
     metadata.traits = 0;
     return nullptr;
   }
   const auto report = [&](int code, const char* message) {
     ErrorArguments error{sizeof(ErrorArguments), nullptr, message, code};
-    return frame->ffi->create_error(&error);
+    return ffi().create_error(&error);
   };
   try {
     kAction(*frame);
@@ -175,7 +180,7 @@ Error* handle(Frame* frame) {
   }
 }
 
-void add_handler(const Ffi& ffi, const std::string& name, Handler* handler) {
+void add_handler(const std::string& name, Handler* handler) {
   const std::string platform = "Host";
   Registration registration{sizeof(Registration),
                             nullptr,
@@ -184,7 +189,7 @@ void add_handler(const Ffi& ffi, const std::string& name, Handler* handler) {
                             {},
                             handler,
                             {}};
-  if (ffi.register_handler(&registration) != nullptr) {
+  if (ffi().register_handler(&registration) != nullptr) {
     throw std::runtime_error("XLA refused the handler " + name);
   }
 }
@@ -193,17 +198,15 @@ void add_handler(const Ffi& ffi, const std::string& name, Handler* handler) {
 
 std::string register_xla_handlers() {
   try {
-    const Ffi* (*const get)() = Symbol("_ZN3xla3ffi12GetXlaFfiApiEv", "libtensorflow_cc.so.2");
-    const Ffi& ffi = *get();
-    const auto& [size, extension, major, minor] = ffi.version;
+    const auto& [size, extension, major, minor] = ffi().version;
     // Before 0.1, an address is in this place.
     if (size != sizeof(Version)) return "its interface for custom calls is too old";
     if (major != 0 || minor < kOldestMinor || minor > kNewestMinor) {
       return "its interface for custom calls has the unknown version " + std::to_string(major) +
              "." + std::to_string(minor);
     }
-    add_handler(ffi, "adaptrain_collective", handle<reduce_or_broadcast>);
-    add_handler(ffi, "adaptrain_question", handle<ask>);
+    add_handler("adaptrain_collective", handle<reduce_or_broadcast>);
+    add_handler("adaptrain_question", handle<ask>);
     return "";
   } catch (const std::exception& error) {
     return error.what();
