@@ -14,8 +14,9 @@ def has_state(optimizer: Any) -> bool:
     state = vars(innermost(optimizer))
     if any(state.get(mark) for mark in ("built", "_built", "_slots")):
         return True
+    count = state.get("_iterations", state.get("iterations"))
     try:
-        return state.get("_iterations") is not None and bool(state["_iterations"].numpy())
+        return count is not None and bool(count.numpy())
     except NotImplementedError:  # It is a session's.
         return True
 

@@ -41,7 +41,8 @@ def test_training_resumes_as_in_one_process(any_keras, kind):
             type(plain).__name__
         )
         run.fit(model, None, 3)
-        return [*model.get_weights(), model.optimizer.iterations.numpy()]
+        inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        return [*model.get_weights(), inner.iterations.numpy()]
 
     assert check(any_keras, scenario, 1e-5)[-1] == 5
 

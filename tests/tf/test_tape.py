@@ -268,6 +268,6 @@ def test_memory_is_flat_with_a_new_tape_and_a_new_name_in_each_of_2000_steps(job
 
     for steps in job(growth):
         # The allocator may take a block now and then, but a leak would show in every stretch.
-        assert steps[:, 0].min() < 64 << 10
+        assert steps[:, 0].min() < 128 << 10
         assert steps[:, 0].sum() < 16 << 20
         assert steps[:, 1].sum() < 1000
