@@ -45,3 +45,14 @@ def write(variable: Any, value: Any) -> None:
         keras.backend.set_value(variable, value)
     else:
         variable.assign(value)
+
+
+def scale(variable: Any, factor: float) -> None:
+    """Without a copy to NumPy, unless the variable is a session's."""
+    write(variable, (read(variable) if runs_in_session() else variable) * factor)
+
+
+def runs_in_session() -> bool:
+    return (
+        IS_KERAS_2 and not sys.modules["tensorflow"].compat.v1.executing_eagerly_outside_functions()
+    )

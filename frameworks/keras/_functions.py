@@ -9,7 +9,7 @@ from adaptrain._process_sets import ProcessSet, global_process_set
 from adaptrain._recipe import Recipe, checked_groups
 from adaptrain._reduce_ops import Average, Sum
 from adaptrain.keras._backend import collectives
-from adaptrain.keras._flavour import BACKEND, IS_KERAS_2, keras
+from adaptrain.keras._flavour import BACKEND, keras, runs_in_session
 from adaptrain.keras._optimizer import Options, distribute, distributed_copy
 
 Compression = collectives.Compression
@@ -128,7 +128,7 @@ def reducescatter(value: Any, name: str | None = None, op: int = Average) -> Any
 
 def broadcast_global_variables(root_rank: int) -> None:
     """Overwrites all variables in the session of Keras 2 with the root's."""
-    if not _runs_in_session():
+    if not runs_in_session():
         raise RuntimeError(
             "broadcast_global_variables() needs Keras 2 in a tf.compat.v1 session, since nothing "
             "else keeps a list of variables. Use BroadcastGlobalVariablesCallback."
@@ -139,15 +139,7 @@ def broadcast_global_variables(root_rank: int) -> None:
 def _evaluate(collective: Callable[..., Any], value: Any, **options: Any) -> Any:
     tensor = value if BACKEND == "tensorflow" else keras.ops.convert_to_tensor(value)
     result = collective(tensor, **options)
-    return _run(result) if _runs_in_session() else result
-
-
-def _runs_in_session() -> bool:
-    if not IS_KERAS_2:
-        return False
-    from adaptrain.tensorflow._graphs import in_session
-
-    return in_session()
+    return _run(result) if runs_in_session() else result
 
 
 def _run(fetch: Any) -> Any:

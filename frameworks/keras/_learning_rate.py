@@ -6,7 +6,7 @@ from typing import Any
 from adaptrain._runtime import rank, size
 from adaptrain.keras._anatomy import innermost, velocities_of
 from adaptrain.keras._callback import Callback
-from adaptrain.keras._flavour import read, write
+from adaptrain.keras._flavour import read, scale, write
 
 
 class LearningRateScheduleCallback(Callback):
@@ -76,7 +76,7 @@ class LearningRateScheduleCallback(Callback):
         if self.momentum_correction and old not in (0, new):
             # The same as scaling the momentum for one batch, which is a constant in Keras's graph.
             for velocity in velocities_of(self.model.optimizer):
-                write(velocity, read(velocity) * (new / old))
+                scale(velocity, new / old)
 
     def _rate(self) -> Any:
         optimizer = innermost(self.model.optimizer)

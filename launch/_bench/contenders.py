@@ -82,7 +82,7 @@ CONTENDERS = (
     Contender("ddp", Library.DDP),
     Contender("ddp-2mb", Library.DDP, bucket_cap_mb=2),
     Contender("mwms", Library.MWMS),
-    Contender("mwms-4mb", Library.MWMS, bucket_cap_mb=4),
+    Contender("mwms-1mb", Library.MWMS, bucket_cap_mb=1),
 )
 
 

@@ -126,7 +126,7 @@ def test_without_tensorflow_its_contenders_are_missing_and_no_other_enters(run, 
     assert "mwms is missing: TensorFlow is not installed" in outcome.stdout
     for name in ("train-tf/hosts", "train-tf/hosts-one-late"):
         statuses = {key: entry["status"] for key, entry in cases[name]["contenders"].items()}
-        assert statuses == dict.fromkeys(["adaptrain-tf", "mwms", "mwms-4mb"], "missing")
+        assert statuses == dict.fromkeys(["adaptrain-tf", "mwms", "mwms-1mb"], "missing")
 
 
 def test_without_the_testbed_its_cases_are_skipped_with_the_reason(run, monkeypatch):

@@ -20,7 +20,7 @@ from adaptrain.launch._testbed import unavailable_reason
 OBSTACLE = unavailable_reason() or missing_reason(Library.MWMS)
 pytestmark = [pytest.mark.timeout(120), pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))]
 
-CONTENDERS = ["adaptrain-tf", "mwms", "mwms-4mb"]
+CONTENDERS = ["adaptrain-tf", "mwms", "mwms-1mb"]
 # One block is quick to trace. The contender "unreduced" keeps its own gradients.
 WORKER = """
 import sys
