@@ -1,7 +1,7 @@
 """Starts all ranks' models and optimizers alike."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adaptrain._arrays import arrays
@@ -64,10 +64,7 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def _parts(self) -> tuple[list[Any], list[Any]]:
         model = self.model
-        # A model with a train_step of its own may have several.
-        held = {"optimizer": getattr(model, "optimizer", None), **vars(model)}
-        found = [one for _, one in sorted(held.items()) if hasattr(type(one), "apply_gradients")]
-        optimizers = {id(one): one for one in found if keras_of(one)}.values()
+        optimizers = _optimizers_of(model)
         local = self._local_variables
         slots = [slot for one in optimizers for var in local for slot in slots_of(one, var)]
         excluded = set(map(id, (*local, *slots)))
@@ -99,6 +96,17 @@ class BroadcastGlobalVariablesCallback(Callback):
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+
+def _optimizers_of(model: Any) -> list[Any]:
+    """A model with a train_step of its own may have several, in lists and dicts too."""
+    found = [getattr(model, "optimizer", None)]
+    for name in sorted(vars(model)):
+        held = vars(model)[name]
+        members = held.values() if isinstance(held, Mapping) else held
+        found += members if isinstance(held, Mapping | list | tuple) else [held]
+    optimizers = (one for one in found if hasattr(type(one), "apply_gradients") and keras_of(one))
+    return list({id(one): one for one in optimizers}.values())
 
 
 def _weights_of(model: Any) -> list[Any]:

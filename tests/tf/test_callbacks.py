@@ -79,13 +79,16 @@ def test_a_model_that_is_never_built_itself_is_broadcast_without_its_vocabulary(
             def __init__(self):
                 super().__init__()
                 self.part = Run(True, []).model(seed=hvd.rank())
+                self.several = {"first": keras.optimizers.SGD(1.0 + hvd.rank())}
                 self.words = keras.layers.StringLookup()
                 self.words.adapt(["a"] * (1 + hvd.rank()))
 
         model, callback = Pair(), hvd.callbacks.BroadcastGlobalVariablesCallback(0)
         callback.set_model(model)
         callback.on_batch_end(0)
-        return model.part.get_weights()[0].tobytes()
+        return model.part.get_weights()[0].tobytes(), model.several[
+            "first"
+        ].learning_rate.numpy().item()
 
     assert len(set(tf_keras(weights))) == 1
 
