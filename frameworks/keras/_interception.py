@@ -153,8 +153,7 @@ def _count_pass(optimizer: Any) -> Any:
 
 _KERAS_3_ROUTES: dict[str, _Route] = {"apply": _apply, "stateless_apply": _stateless_apply}
 _KERAS_2_ROUTES: dict[str, _Route] = {
-    "aggregate_gradients": _compute_gradients,
+    **dict.fromkeys(("aggregate_gradients", "compute_gradients"), _compute_gradients),
     "apply_gradients": _apply_gradients,
-    "compute_gradients": _compute_gradients,
     "get_gradients": _get_gradients,
 }

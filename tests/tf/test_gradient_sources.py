@@ -72,6 +72,24 @@ def test_computing_and_applying_in_separate_functions_that_are_traced_again(tf_k
     check(tf_keras, scenario)
 
 
+def test_get_gradients_in_a_graph(tf_keras):
+    def scenario(run):
+        optimizer, loss_of = summing(run, "keras")
+        variable, _ = make_variables(optimizer)
+
+        @tf.function
+        def step():
+            pairs = local_pairs(loss_of, variable)
+            if run.distributed:
+                pairs = [(*optimizer.get_gradients(loss_of(variable), [variable]), variable)]
+            optimizer.apply_gradients(pairs)
+            return pairs[0][0]
+
+        return [step(), variable.numpy()]
+
+    check(tf_keras, scenario)
+
+
 def test_a_session_trusts_only_what_comes_from_the_reduced_gradients(job):
     def calls_and_values():
         with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
@@ -125,7 +143,9 @@ def test_a_subclass_sees_reduced_gradients_and_keeps_what_its_config_lacks(tf_ke
                 return super().apply_gradients(limited)
 
         model, plain = run.model(), Limited((-0.1, 0.1), learning_rate=0.1)
-        run.fit(model, run.wrap(hvd.DistributedOptimizer, plain), 2, run_eagerly=True)
+        options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+        run.batch_size *= 1 if run.distributed else 2
+        run.fit(model, run.wrap(hvd.DistributedOptimizer, plain, **options))
         return model.get_weights()
 
     check(tf_keras, scenario)
