@@ -32,10 +32,19 @@ def updater_of(optimizer: Any) -> Updater | None:
 
 def routed_methods(kind: type) -> dict[str, Method]:
     """Replacements for those of a class. They leave optimizers that are not distributed alone."""
-    routes = _KERAS_3_ROUTES if hasattr(kind, "stateless_apply") else _KERAS_2_ROUTES
-    # That of Keras 3 only calls `apply`, but a subclass's may do anything.
-    if not inspect.getattr_static(kind, "apply_gradients").__module__.startswith("keras."):
-        routes = {**routes, "apply_gradients": _apply_gradients}
+    routes: dict[str, _Route] = {}
+    if hasattr(kind, "stateless_apply"):
+        routes.update(apply=_apply, stateless_apply=_stateless_apply)
+    else:
+        routes.update(
+            aggregate_gradients=_compute_gradients,
+            compute_gradients=_compute_gradients,
+            get_gradients=_get_gradients,
+        )
+    # That of Keras 3 only calls `apply`, but Keras 2's and a subclass's may do anything.
+    home = inspect.getattr_static(kind, "apply_gradients").__module__
+    if "apply" not in routes or not home.startswith("keras."):
+        routes.update(apply_gradients=_apply_gradients)
     return {
         name: _routed(getattr(kind, name), route)
         for name, route in routes.items()
@@ -149,11 +158,3 @@ def _get_gradients(
 
 def _count_pass(optimizer: Any) -> Any:
     return innermost(optimizer).iterations.assign_add(1)
-
-
-_KERAS_3_ROUTES: dict[str, _Route] = {"apply": _apply, "stateless_apply": _stateless_apply}
-_KERAS_2_ROUTES: dict[str, _Route] = {
-    **dict.fromkeys(("aggregate_gradients", "compute_gradients"), _compute_gradients),
-    "apply_gradients": _apply_gradients,
-    "get_gradients": _get_gradients,
-}
