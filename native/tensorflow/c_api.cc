@@ -32,7 +32,7 @@ std::function<void()> keep(Done* done) {
     return [done] { api().finish(done); };
   }
 #ifdef __GLIBCXX__
-  return *std::bit_cast<const std::function<void()>*>(done);
+  return *reinterpret_cast<const std::function<void()>*>(done);
 #else
   throw Failure(kUnknown, "Before TensorFlow 2.22, adaptrain must be built with libstdc++.");
 #endif
