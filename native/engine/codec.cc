@@ -10,9 +10,6 @@
 namespace adaptrain {
 namespace {
 
-// Until jobs can change their members, there is only one.
-constexpr uint32_t kEpoch = 0;
-
 enum class Caching : uint8_t { kNone, kFill, kHit };
 
 template <typename T, typename Wanted>
@@ -65,6 +62,7 @@ auto fields(Is<Release> auto& it) {
 }
 auto fields(Is<Commit> auto& it) { return std::tie(it.operation, it.tickets, it.plan, it.rows); }
 auto fields(Is<Refusal> auto& it) { return std::tie(it.operation, it.ticket, it.reason); }
+auto fields(Is<Receipt> auto& it) { return std::tie(it.set, it.decision, it.stage); }
 auto fields(Is<Stop> auto& it) { return std::tie(it.reason); }
 
 template <size_t kIndex = 0>
@@ -180,7 +178,6 @@ size_t Codec::ByContent::operator()(const Shared& description) const {
 
 Bytes Codec::encode(Role addressee, const Message& message) {
   Writer writer(*this);
-  writer.write(kEpoch);
   writer.write(addressee);
   writer.write(static_cast<uint8_t>(message.index()));
   std::visit([&](const auto& content) { writer.write(content); }, message);
@@ -188,9 +185,6 @@ Bytes Codec::encode(Role addressee, const Message& message) {
 }
 
 Envelope Codec::decode(Bytes bytes) {
-  if (take<uint32_t>(bytes) != kEpoch) {
-    throw std::runtime_error("Another rank sent a message for an unknown set of ranks.");
-  }
   const auto addressee = take<Role>(bytes);
   Envelope envelope{addressee, empty_message(take<uint8_t>(bytes))};
   Reader reader(*this, bytes);

@@ -189,9 +189,19 @@ struct Stop {
   std::string reason;
 };
 
+// In a job that carries on after a loss: these ranks hold the outcome of a set's n-th decision.
+// It travels within the set, by its sites' leaders to its first rank and back.
+struct Receipt {
+  enum class Stage : uint8_t { kRank, kSite, kAll };
+
+  SetId set = kGlobalSet;
+  uint64_t decision = 0;
+  Stage stage = Stage::kRank;
+};
+
 using Message = std::variant<Declaration, Arrival, Holdup, Delivery, Completion, Joined, Leave,
                              Finding, Introduction, Release, Commit, Refusal, Summons, Excusal,
-                             Adoption, Probe, Reunion, Stop>;
+                             Adoption, Probe, Reunion, Stop, Receipt>;
 
 // For visiting a message with one function for each kind.
 template <typename... Functions>
