@@ -11,7 +11,7 @@ from adaptrain._arrays import arrays
 from adaptrain._collectives import synchronize
 from adaptrain._errors import HorovodInternalError
 from adaptrain._native import ALLGATHER
-from adaptrain._process_sets import ProcessSet, global_process_set
+from adaptrain._process_sets import ProcessSet, global_process_set, members
 from adaptrain._runtime import rank
 from adaptrain._treatments import rejecting
 
@@ -50,17 +50,34 @@ def broadcast_object(
     return obj if rank() == root_rank else pickle.loads(data)
 
 
-def gather_objects(
+def gather_by_rank(
     produce: Callable[[], Any], name: str | None, process_set: ProcessSet = global_process_set
-) -> list[Any]:
-    """What `produce` returns on each member. If it raises on one, the call fails on all."""
+) -> dict[int, Any]:
+    """What `produce` returns on each member. If it raises on one, the call fails on all.
+
+    The keys are ranks in the job, in ascending order. A rank that was lost has no entry.
+    """
     with rejecting(ALLGATHER, name, process_set):
         own = np.frombuffer(pickle.dumps(produce()), np.uint8)
     data, lengths = synchronize(arrays.start_allgather(own, name, process_set))
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [pickle.loads(data[start:end]) for start, end in bounds]
+    return {
+        member: pickle.loads(data[start:end])
+        for member, (start, end) in zip(members(process_set), bounds, strict=True)
+        if start < end  # No pickle is empty.
+    }
+
+
+def gather_objects(
+    produce: Callable[[], Any], name: str | None, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """The values of `gather_by_rank`. Their places are ranks only while no rank is lost."""
+    return list(gather_by_rank(produce, name, process_set).values())
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
-    """Returns every rank's `obj`, which must be picklable, in the order of the ranks."""
+    """Returns every rank's `obj`, which must be picklable, in the order of the ranks.
+
+    Ranks that a job has carried on without are left out.
+    """
     return gather_objects(lambda: obj, name)
