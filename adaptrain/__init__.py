@@ -1,5 +1,6 @@
 """Horovod's collectives on NumPy arrays. For PyTorch, import `adaptrain.torch`."""
 
+from adaptrain import elastic as elastic
 from adaptrain._arrays import Compression as Compression
 from adaptrain._arrays import arrays as _arrays_api
 from adaptrain._common_api import *  # noqa: F403
