@@ -5,6 +5,7 @@ limited to a given rate in each direction. The hosts share the cores, the files 
 ``ssh HOST COMMAND`` runs on that host with a clean environment, as real ssh does, and
 ``ssh switch COMMAND`` runs where the bridge ``br0`` and its ports ``p0``, ``p1``, ... live. No
 route leaves the cluster. ``TMPDIR`` is the cluster's own, so several clusters can run at once.
+Unlike real ssh, this one does not use the links, and so reaches a host that is cut off.
 
 With several racks, each has a bridge (``br0``, ``br1``, ...) and a limited link (``uplink0``, ...)
 to one that joins them. Hosts are dealt to the racks in turn, so that a ring in their own order
@@ -14,26 +15,29 @@ crosses between racks at every hop.
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 INTERFACE = "eth0"
+# Exists only within a cluster.
+TOOLS = "/run/testbed/bin"
 
 _MAX_HOSTS = 254  # They share one /24 subnet.
 _PACKAGE_OF_TOOL = {
     "bash": "bash",
+    "bridge": "iproute2",
     "ip": "iproute2",
     "tc": "iproute2",
     "unshare": "util-linux",
     "nsenter": "util-linux",
 }
 _UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
-_SET_RATE = "/run/testbed/bin/set-rate"
 _BITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 # Of the bytes of a full frame, which the limit counts, those that are TCP's payload.
 _PAYLOAD_SHARE = 1448 / 1514
@@ -115,11 +119,36 @@ def sent_bytes() -> int:
 def set_host_rate(host: int, rate: str) -> None:
     """Changes the rate of a host's link, from any host of the cluster. Connections stay open."""
     _bytes_per_second(rate)
-    if not os.path.exists(_SET_RATE):
+    _run_tool((), f"set the rate of host{host}", "set-rate", host, rate)
+
+
+def set_host_link(host: int, up: bool, *, entrance: Sequence[str] = ()) -> None:
+    """Cuts or restores a host's link. Packets vanish, and no connection is reset.
+
+    It works from any host of the cluster, or from outside with a ``Cluster``'s ``entrance``.
+    """
+    _run_tool(entrance, f"set the link of host{host}", "set-link", host, "up" if up else "down")
+
+
+def set_paths_between(
+    side: Iterable[int], other_side: Iterable[int], up: bool, *, entrance: Sequence[str] = ()
+) -> None:
+    """Like ``set_host_link``, but only for packets from one of these sides to the other."""
+    pairs = list(itertools.product(side, other_side))
+    if both := sorted({one for one, other in pairs if one == other}):
+        raise ValueError(f"Host {both[0]} cannot be on both sides.")
+    for one, other in pairs:
+        purpose = f"set the path between host{one} and host{other}"
+        _run_tool(entrance, purpose, "set-path", one, other, "up" if up else "down")
+
+
+def _run_tool(entrance: Sequence[str], purpose: str, tool: str, *arguments: object) -> None:
+    if not entrance and not os.path.exists(TOOLS):
         raise RuntimeError("This is no testbed host. Run the command under testbed_command().")
-    outcome = subprocess.run([_SET_RATE, str(host), rate], capture_output=True, text=True)
+    command = [*entrance, f"{TOOLS}/{tool}", *map(str, arguments)]
+    outcome = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if outcome.returncode != 0:
-        raise RuntimeError(f"Cannot set the rate of host{host}: {' '.join(outcome.stderr.split())}")
+        raise RuntimeError(f"Cannot {purpose}: {' '.join(outcome.stderr.split())}")
 
 
 def payload_rate(rate: str) -> float:

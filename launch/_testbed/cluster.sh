@@ -47,6 +47,33 @@ cat >$state/bin/set-rate <<SET_RATE
 nsenter -t "\$(<$state/host\$1)" --net tc qdisc replace dev eth0 $limit "\$2"
 nsenter -t 1 --net tc qdisc replace dev "p\$1" $limit "\$2"
 SET_RATE
+
+# Usage: set-link NUMBER up|down. The switch drops the packets, so the host keeps its carrier and
+# its routes, and learns nothing.
+cat >$state/bin/set-link <<SET_LINK
+#!/bin/bash -e
+[[ \$2 == up ]] && port=forwarding || port=disabled
+exec nsenter -t 1 --net bridge link set dev "p\$1" state \$port
+SET_LINK
+
+# Usage: set-path NUMBER NUMBER up|down. Each sends the other's packets to an address that is
+# nobody's. Unlike a packet filter, this needs no kernel module.
+cat >$state/bin/set-path <<SET_PATH
+#!/bin/bash -e
+ends=("\$(<$state/host\$1)" "\$(<$state/host\$2)") peers=("\$2" "\$1")
+for i in 0 1; do
+    on=(nsenter -t "\${ends[i]}" --net) entry=(10.77.0.\$((peers[i] + 1)) dev eth0)
+    "\${on[@]}" ip neighbour replace "\${entry[@]}" lladdr 02:00:00:00:00:00 nud permanent
+    [[ \$3 == down ]] || "\${on[@]}" ip neighbour delete "\${entry[@]}"
+done
+SET_PATH
+
+# Usage: on-host NUMBER FOLDER COMMAND [ARG...]. Unlike ssh, it keeps the environment.
+cat >$state/bin/on-host <<ON_HOST
+#!/bin/bash -e
+export PATH=$state/bin:\$PATH TMPDIR=$TMPDIR
+exec nsenter -t "\$(<$state/host\$1)" --net --uts --mount --wd="\$2" "\${@:3}"
+ON_HOST
 chmod +x $state/bin/*
 
 echo "127.0.0.1 localhost" >$state/hosts

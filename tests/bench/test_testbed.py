@@ -1,5 +1,6 @@
 """The cluster of network namespaces behaves like separate hosts, and leaves nothing behind."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -11,10 +12,13 @@ import pytest
 
 from adaptrain.launch._testbed import (
     payload_rate,
+    set_host_link,
     set_host_rate,
+    set_paths_between,
     testbed_command,
     unavailable_reason,
 )
+from adaptrain.launch._testbed.cluster import Cluster
 
 pytestmark = pytest.mark.timeout(60)
 needs_testbed = pytest.mark.skipif(bool(unavailable_reason()), reason=str(unavailable_reason()))
@@ -43,9 +47,16 @@ def test_a_bad_shape_is_refused(hosts, shape, complaint):
         testbed_command(hosts, **shape)
 
 
-def test_a_rate_cannot_be_set_from_outside_a_cluster():
+def test_links_cannot_be_changed_from_outside_a_cluster():
     with pytest.raises(RuntimeError, match="no testbed host"):
         set_host_rate(0, "1mbit")
+    with pytest.raises(RuntimeError, match="no testbed host"):
+        set_host_link(0, False)
+
+
+def test_a_host_cannot_be_cut_from_itself():
+    with pytest.raises(ValueError, match="Host 2 cannot be on both sides"):
+        set_paths_between([1, 2], [2, 3], False)
 
 
 def test_the_payload_rate_leaves_out_the_headers():
@@ -181,3 +192,43 @@ def test_every_process_ends_with_the_cluster(ending):
     assert len(family) >= 5
     _, survivors = psutil.wait_procs(family, timeout=5)
     assert not [one for one in survivors if one.status() != psutil.STATUS_ZOMBIE]
+
+
+@needs_testbed
+def test_a_cut_is_silent_spares_the_other_paths_and_can_be_mended():
+    script = """
+import select, socket, subprocess
+from adaptrain.launch._testbed import set_host_link, set_paths_between
+
+listener = socket.create_server(("host0", 5000))
+echoes = []
+for host in ("host1", "host2"):
+    subprocess.Popen(["ssh", host, "cat <>/dev/tcp/host0/5000 >&0"])
+    echoes.append(listener.accept()[0])
+cut, spared = echoes
+
+for switch in (lambda up: set_host_link(1, up), lambda up: set_paths_between([1], [0], up)):
+    switch(False)
+    cut.sendall(b"held")
+    spared.sendall(b"passed")
+    print(spared.recv(9).decode(), len(select.select([cut], [], [], 0.1)[0]))
+    switch(True)
+    print(cut.recv(9).decode())
+set_host_link(3, False)
+"""
+    outcome = on_testbed(shlex.join([sys.executable, "-c", script]), hosts=3)
+    assert outcome.stdout.split() == ["passed", "0", "held"] * 2
+    assert "Cannot set the link of host3" in outcome.stderr
+
+
+@needs_testbed
+def test_a_cluster_is_steered_from_outside_and_takes_its_processes_along(tmp_path):
+    script = 'echo $(hostname) $(ssh host0 hostname) $MINE "$(pwd -P)"; exec sleep 600'
+    with contextlib.closing(Cluster(2)) as cluster:
+        command = [*cluster.prefix(1, tmp_path), "sh", "-c", script]
+        environment = {**os.environ, "MINE": "kept"}
+        sleeper = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
+        assert sleeper.stdout.readline() == f"host1 host0 kept {tmp_path}\n"
+        set_host_link(1, False, entrance=cluster.entrance)
+    assert sleeper.communicate(timeout=10)[0] == ""
+    assert sleeper.returncode != 0
