@@ -6,6 +6,8 @@ import enum
 import random
 from dataclasses import dataclass
 
+from adaptrain._settings import Settings
+
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 
@@ -39,17 +41,50 @@ class Figure(str, enum.Enum):
     MEMORY = "peak memory growth"
     PROFILE = "start-up profile"
     SIMULATED_TAIL = "simulated tail"
+    RECOVERY = "time to the next step"
+    ENDING = "time to the job's end"
+    PAUSE = "pause"
+    SHARE = "share of fault-free steps"
 
     @property
     def unit(self) -> str:
         if self in (Figure.IDLE_CPU, Figure.WAITING_CPU):
             return "cores"
+        if self is Figure.SHARE:
+            return "share"
         return "bytes" if self is Figure.MEMORY else "seconds"
 
     @property
     def is_resource(self) -> bool:
         """Whether the figure describes adaptrain's processes, which then host no peer."""
         return self in (Figure.TENSOR, Figure.IDLE_CPU, Figure.WAITING_CPU, Figure.MEMORY)
+
+
+class Mode(str, enum.Enum):
+    """How a job meets the loss of a rank."""
+
+    FIXED = "fixed"
+    ELASTIC = "elastic"
+    CARRY_ON = "carry-on"
+    TORCHRUN = "torchrun"
+
+
+class Event(str, enum.Enum):
+    KILL = "kill"
+    FREEZE = "freeze"
+    CUT = "cut"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What befalls a training job. ``ranks`` are the victims of one round after another."""
+
+    event: Event | None = None
+    ranks: tuple[int, ...] = ()
+    # The product's default, so that a case which should not need the timeout cannot profit by it.
+    timeout_seconds: float = Settings().failure_timeout_seconds
+    soak_seconds: float = 0.0
+    interval_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -119,6 +154,9 @@ class Case:
     # A simulated case either has these sizes, or repeats these cases of the testbed.
     simulated_hosts: tuple[int, ...] = ()
     simulated_cases: tuple[str, ...] = ()
+    fault: Fault | None = None
+    # Whether it takes so long that a glob which matches other cases too leaves it out.
+    only_by_name: bool = False
 
     @property
     def alters_jobs(self) -> bool:

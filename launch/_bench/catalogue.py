@@ -18,6 +18,7 @@ from adaptrain.launch._bench.cases import (
     Links,
     Slowdown,
 )
+from adaptrain.launch._bench.faults.catalogue import FAULT_CASES
 from adaptrain.launch._bench.globs import select_names
 
 
@@ -264,6 +265,7 @@ CASES = (
     *map(_in_tensorflow, _TRAINING_ACROSS_HOSTS),
     *_resources("local", Layout.LOCAL),
     *_resources("hosts", Layout.HOSTS),
+    *FAULT_CASES,
     _check(4, "tail/one-late", "tail/together"),
     _check(8, "tail/eight-hosts-one-late"),
     _at_scale("32-hosts", "one host late, against a ring", 32),
@@ -273,6 +275,10 @@ CASES = (
 
 
 def select_cases(patterns: Sequence[str]) -> list[Case]:
-    """The cases whose names match any of the globs, or all if there is none."""
-    chosen = select_names("case", [case.name for case in CASES], patterns or ["*"])
+    """The cases whose names match any of the globs, or the usual ones if there is none."""
+    long_ones = {case.name for case in CASES if case.only_by_name}
+    chosen: set[str] = set()
+    for pattern in patterns or ["*"]:
+        matches = select_names("case", [case.name for case in CASES], [pattern])
+        chosen |= matches - long_ones or matches
     return [case for case in CASES if case.name in chosen]

@@ -5,22 +5,43 @@ from __future__ import annotations
 import dataclasses
 import importlib.util
 import json
+import math
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import click
 
 from adaptrain._settings import Settings
-from adaptrain.launch._bench.cases import Case, Figure
-from adaptrain.launch._bench.catalogue import select_cases
+from adaptrain.launch._bench.cases import Case, Event, Figure
+from adaptrain.launch._bench.catalogue import CASES, select_cases
 from adaptrain.launch._bench.conductor import Conductor
 from adaptrain.launch._bench.contenders import Contender, select_contenders
 from adaptrain.launch._bench.report import build_report, describe_run
 from adaptrain.launch._bench.results import CaseResult
 from adaptrain.launch._hosts import read_hosts
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
+
+
+def _finite(_: click.Context, __: click.Parameter, seconds: float | None) -> float | None:
+    if seconds is not None and not math.isfinite(seconds):
+        raise click.BadParameter(f"{seconds} is no number of seconds.")
+    return seconds
+
+
+def _seconds_option(name: str, default: float, meaning: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        name,
+        type=click.FloatRange(min=1),
+        default=default,
+        show_default=True,
+        callback=_finite,
+        metavar="SECONDS",
+        help=meaning,
+    )
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -45,6 +66,9 @@ from adaptrain.launch._hosts import read_hosts
     metavar="N",
     help="Timed rounds for each contender, instead of each case's own number.",
 )
+@_seconds_option("--failure-timeout", 1, "The failure timeout in the cases with a freeze or a cut.")
+@_seconds_option("--soak-seconds", 600, "For how long fault/soak kills ranks.")
+@_seconds_option("--soak-interval", 30, "The time between two of its kills.")
 @click.option(
     "-H",
     "--hosts",
@@ -65,15 +89,18 @@ def bench(
     case_patterns: tuple[str, ...],
     contender_patterns: tuple[str, ...],
     rounds: int | None,
+    failure_timeout: float,
+    soak_seconds: float,
+    soak_interval: float,
     hosts: str | None,
     hostfile: BinaryIO | None,
     output: Path,
 ) -> None:
-    """Measures adaptrain beside Open MPI, Gloo, DDP and tf.distribute, and checks every result.
+    """Measures adaptrain beside Open MPI, Gloo, DDP, torchrun and tf.distribute.
 
-    Cases across hosts run on a testbed of network namespaces, which needs root. It has four hosts
-    with 1 Gbit/s links unless the case says otherwise. The exit status is 1 if a contender fails or
-    gives a wrong result.
+    Every result is checked. Cases across hosts run on a testbed of network namespaces, which needs
+    root. It has four hosts with 1 Gbit/s links unless the case says otherwise. The exit status is 1
+    if a contender fails or gives a wrong result.
     """
     _require_extra()
     from adaptrain.launch._bench.table import print_cases, print_results
@@ -81,7 +108,11 @@ def bench(
     try:
         Settings.from_environment()
         contenders = select_contenders(contender_patterns)
-        cases = _plan(select_cases(case_patterns), contenders, rounds)
+        chosen = CASES if list_only and not case_patterns else select_cases(case_patterns)
+        cases = [
+            _time_faults(case, failure_timeout, soak_seconds, soak_interval)
+            for case in _plan(chosen, contenders, rounds)
+        ]
         slots = _read_slots(hosts, hostfile)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
@@ -113,10 +144,10 @@ def _require_extra() -> None:
 
 def _plan(cases: Sequence[Case], contenders: Sequence[Contender], rounds: int | None) -> list[Case]:
     planned = [
-        # A peak over the life of a process is not a sample, and a simulation repeats itself
-        # exactly, so more rounds would add nothing.
+        # A peak over the life of a process is not a sample, a simulation repeats itself exactly,
+        # and the soak has its own length, so more rounds would add nothing.
         dataclasses.replace(case, rounds=rounds)
-        if rounds and case.figure not in (Figure.MEMORY, Figure.SIMULATED_TAIL)
+        if rounds and case.figure not in (Figure.MEMORY, Figure.SIMULATED_TAIL, Figure.SHARE)
         else case
         for case in cases
         if any(contender.enters(case) for contender in contenders)
@@ -124,6 +155,18 @@ def _plan(cases: Sequence[Case], contenders: Sequence[Contender], rounds: int | 
     if not planned:
         raise ValueError("None of these contenders takes part in these cases. See --list.")
     return planned
+
+
+def _time_faults(case: Case, timeout: float, soak: float, interval: float) -> Case:
+    if not (fault := case.fault):
+        return case
+    if fault.event in (Event.FREEZE, Event.CUT):
+        fault = dataclasses.replace(fault, timeout_seconds=timeout)
+    elif case.figure is Figure.SHARE:
+        if interval > soak:
+            raise ValueError(f"--soak-interval is {interval:g}, over --soak-seconds of {soak:g}.")
+        fault = dataclasses.replace(fault, soak_seconds=soak, interval_seconds=interval)
+    return dataclasses.replace(case, fault=fault)
 
 
 def _read_slots(listed: str | None, file: BinaryIO | None) -> dict[str, int] | None:

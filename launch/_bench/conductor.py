@@ -17,6 +17,7 @@ from adaptrain.launch._bench.cluster import (
     require_testbed,
 )
 from adaptrain.launch._bench.contenders import Contender, Library, missing_reason
+from adaptrain.launch._bench.faults.run import run_fault_case
 from adaptrain.launch._bench.job import Job, JobError
 from adaptrain.launch._bench.protocol import Address
 from adaptrain.launch._bench.results import CaseResult, Entry
@@ -62,6 +63,10 @@ class Conductor:
         for entry in entries:
             if reason := self._missing_reason(entry.contender.library):
                 entry.withdraw("missing", reason)
+        if case.fault:
+            require_testbed(self._user_slots)
+            self._close_jobs()
+            return run_fault_case(case, case.fault, entries)
         _check_settings(case)
         placement = place(case, self._user_slots)
         self._start_jobs(case, placement, entries)

@@ -7,7 +7,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from adaptrain.launch._bench.cases import Case, Collective, Figure, Framework
+from adaptrain.launch._bench.cases import Case, Collective, Figure, Framework, Mode
 from adaptrain.launch._bench.globs import select_names
 from adaptrain.launch._find_mpi import MpiUnavailable, find_mpi
 
@@ -37,6 +37,7 @@ class Contender:
     bucket_cap_mb: int | None = None
     # Whether ADAPTRAIN_RECORD is set.
     records: bool = False
+    mode: Mode = Mode.FIXED
 
     @property
     def is_peer(self) -> bool:
@@ -59,7 +60,7 @@ class Contender:
         return self.name if is_alone else "torch"
 
     def enters(self, case: Case) -> bool:
-        if case.entrants or self.records:
+        if case.entrants or self.records or self.mode is not Mode.FIXED:
             return self.name in case.entrants
         if Framework.TENSORFLOW in (case.framework, self.library.framework):
             return case.framework is self.library.framework
@@ -81,6 +82,8 @@ CONTENDERS = (
     Contender("adaptrain-halving", Library.ADAPTRAIN, algorithm="halving"),
     Contender("adaptrain-double-tree", Library.ADAPTRAIN, algorithm="double-tree"),
     Contender("adaptrain-recording", Library.ADAPTRAIN, records=True),
+    Contender("adaptrain-elastic", Library.ADAPTRAIN, mode=Mode.ELASTIC),
+    Contender("adaptrain-carry-on", Library.ADAPTRAIN, mode=Mode.CARRY_ON),
     Contender("adaptrain-dist", Library.BACKEND),
     Contender("adaptrain-dist-2mb", Library.BACKEND, bucket_cap_mb=2),
     Contender("adaptrain-tf", Library.TAPE),
@@ -89,6 +92,7 @@ CONTENDERS = (
     Contender("gloo", Library.GLOO),
     Contender("ddp", Library.DDP),
     Contender("ddp-2mb", Library.DDP, bucket_cap_mb=2),
+    Contender("torchrun", Library.DDP, mode=Mode.TORCHRUN),
     Contender("mwms", Library.MWMS),
     Contender("mwms-1mb", Library.MWMS, bucket_cap_mb=1),
 )

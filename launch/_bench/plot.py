@@ -25,7 +25,12 @@ _CURVE_STYLES: dict[str, dict[str, Any]] = {
 
 def save_plot(results: Sequence[CaseResult], path: Path) -> bool:
     """A bar for each figure, and a tick for each sample. Returns whether there were any."""
-    measured = [result for result in results if any(entry.rounds for entry in result.entries)]
+    measured = [
+        result
+        for result in results
+        # A share is the one figure of which more is better.
+        if result.case.figure.unit != "share" and any(entry.samples for entry in result.entries)
+    ]
     if not measured:
         return False
     columns = min(_COLUMNS, len(measured))
@@ -78,7 +83,7 @@ def _draw_curves(axes: Axes, simulations: Sequence[Simulation]) -> None:
 
 def _draw_case(axes: Axes, result: CaseResult) -> None:
     case = result.case
-    entries = [entry for entry in result.entries if entry.rounds]
+    entries = [entry for entry in result.entries if entry.samples]
     values = [entry.value or 0.0 for entry in entries]
     unit, size = readable_unit(case.figure.unit, min(values))
     labels = []

@@ -10,6 +10,7 @@ from typing import Any
 from adaptrain.launch._bench.cases import Case
 from adaptrain.launch._bench.cluster import Placement
 from adaptrain.launch._bench.contenders import Contender
+from adaptrain.launch._bench.faults.trial import Trial
 from adaptrain.launch._bench.rounds import Round
 
 
@@ -26,13 +27,16 @@ class Entry:
     rounds: list[Round] = field(default_factory=list)
     # Those between a slowdown and the first round that counts.
     settling_rounds: list[Round] = field(default_factory=list)
+    # What a fault case has in place of rounds.
+    trials: list[Trial] = field(default_factory=list)
 
     def withdraw(self, status: str, reason: str) -> None:
-        self.status, self.reason, self.rounds, self.settling_rounds = status, reason, [], []
+        self.status, self.reason = status, reason
+        self.rounds, self.settling_rounds, self.trials = [], [], []
 
     @property
     def samples(self) -> list[float]:
-        return [one.sample(self.case) for one in self.rounds]
+        return [one.sample(self.case) for one in self.rounds] + [one.sample for one in self.trials]
 
     @property
     def settling_samples(self) -> list[float]:
@@ -40,7 +44,7 @@ class Entry:
 
     @property
     def value(self) -> float | None:
-        if not self.rounds:
+        if not self.samples:
             return None
         summarise = statistics.fmean if self.case.statistic == "mean" else statistics.median
         return summarise(self.samples)
@@ -126,6 +130,7 @@ class CaseResult:
                     "settling_samples": entry.settling_samples,
                     "library": entry.library,
                     "rounds": [dataclasses.asdict(one) for one in entry.rounds],
+                    "trials": [dataclasses.asdict(one) for one in entry.trials],
                 }
                 for entry in self.entries
             },

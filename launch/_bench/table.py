@@ -10,6 +10,7 @@ from rich.table import Table
 
 from adaptrain.launch._bench.cases import Case
 from adaptrain.launch._bench.contenders import CONTENDERS, Contender
+from adaptrain.launch._bench.faults.notes import describe_trials
 from adaptrain.launch._bench.results import CaseResult, Entry
 from adaptrain.launch._bench.units import format_figure, format_ratio
 
@@ -28,12 +29,17 @@ def print_cases(cases: Sequence[Case], contenders: Sequence[Contender]) -> None:
 
 
 def print_results(results: Sequence[CaseResult]) -> None:
-    if measured := [result for result in results if not result.simulations]:
-        _print_measured(measured)
-    if simulated := [result for result in results if result.simulations]:
-        if measured:
+    measured = [result for result in results if not result.simulations]
+    # The fault cases have other contenders, and so a table of their own.
+    tables = [
+        (_print_measured, [result for result in measured if not result.case.fault]),
+        (_print_measured, [result for result in measured if result.case.fault]),
+        (_print_simulated, [result for result in results if result.simulations]),
+    ]
+    for number, (show, rows) in enumerate(table for table in tables if table[1]):
+        if number:
             print()
-        _print_simulated(simulated)
+        show(rows)
 
 
 def _print_simulated(results: Sequence[CaseResult]) -> None:
@@ -97,6 +103,7 @@ def _notes(result: CaseResult) -> Iterator[str]:
             f"{format_figure('seconds', error)}"
         )
     for entry in result.entries:
+        yield from describe_trials(entry)
         if entry.status == "missing":
             yield f"{entry.contender.name} is missing: {entry.reason}"
         elif entry.status == "failed":

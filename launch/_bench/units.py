@@ -7,6 +7,8 @@ def readable_unit(unit: str, value: float) -> tuple[str, float]:
     """A unit that suits the value, and its size in ``unit``."""
     if unit == "bytes":
         return "MiB", MIB
+    if unit == "share":
+        return "%", 0.01
     if unit == "cores":
         return "% of a core", 0.01
     return ("ms", 1e-3) if value >= 1e-3 else ("us", 1e-6)

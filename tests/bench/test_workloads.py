@@ -171,7 +171,7 @@ class Unpunctual:
         self.steps, self.kept = 0, []
 
     def step(self):
-        features, labels = self.training._batch(self.steps, [1])
+        features, labels = self.training.draw_batch(self.steps, [1])
         loss = self.training.nn.functional.cross_entropy(self.model(features), labels)
         if self.steps != self.lost_step:
             self.kept.append(self.training.torch.autograd.grad(loss, [*self.model.parameters()]))

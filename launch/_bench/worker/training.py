@@ -30,11 +30,9 @@ class _Residual(nn.Module):
         return features + change
 
 
-def build_model() -> nn.Module:
+def build_model(blocks: int = mlp.BLOCKS) -> nn.Module:
     torch.manual_seed(0)
-    return nn.Sequential(
-        *(_Residual() for _ in range(mlp.BLOCKS)), nn.Linear(mlp.WIDTH, mlp.CLASSES)
-    )
+    return nn.Sequential(*(_Residual() for _ in range(blocks)), nn.Linear(mlp.WIDTH, mlp.CLASSES))
 
 
 class Training:
@@ -56,7 +54,7 @@ class Training:
         )
         # DDP keeps no gradients back.
         self._flush = getattr(self._optimizer, "flush", None) if self._defers else None
-        self._batches = [_batch(step, [rank]) for step in range(self._steps)]
+        self._batches = [draw_batch(step, [rank]) for step in range(self._steps)]
         self._remaining = iter(self._batches)
 
     def refill(self, number: int) -> None:
@@ -65,7 +63,7 @@ class Training:
 
     def call(self) -> None:
         batch = next(self._remaining)
-        _step(self._wrapped, self._optimizer, batch)
+        take_step(self._wrapped, self._optimizer, batch)
         if self._flush and batch is self._batches[-1]:
             self._flush()
 
@@ -89,14 +87,14 @@ def _optimizer(model: nn.Module, rate: float) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), lr=rate)
 
 
-def _batch(step: int, ranks: Iterable[int]) -> Batch:
+def draw_batch(step: int, ranks: Iterable[int]) -> Batch:
     generators = [torch.Generator().manual_seed(mlp.batch_seed(rank, step)) for rank in ranks]
     features = [torch.randn(mlp.BATCH, mlp.WIDTH, generator=one) for one in generators]
     labels = [torch.randint(mlp.CLASSES, (mlp.BATCH,), generator=one) for one in generators]
     return torch.cat(features), torch.cat(labels)
 
 
-def _step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
+def take_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> None:
     features, labels = batch
     optimizer.zero_grad()
     torch.autograd.backward(nn.functional.cross_entropy(model(features), labels))
@@ -116,5 +114,5 @@ def _reference(steps: int, size: int, rate: float) -> mlp.Weights:
     model = build_model()
     optimizer = _optimizer(model, rate)
     for step in range(steps):
-        _step(model, optimizer, _batch(step, range(size)))
+        take_step(model, optimizer, draw_batch(step, range(size)))
     return _as_arrays(model.state_dict())
