@@ -35,6 +35,7 @@ def _compression(source: str) -> dict[str, str]:
 # What each module holds: all public names of one module, or names with where each is found.
 _MODULES: dict[str, str | dict[str, str]] = {
     "horovod.common": {},
+    "horovod.common.elastic": _take("adaptrain.elastic", "ObjectState", "State", "run"),
     "horovod.common.exceptions": _take(
         "adaptrain._errors",
         "HorovodInternalError",
@@ -46,9 +47,11 @@ _MODULES: dict[str, str | dict[str, str]] = {
     ),
     "horovod.keras": "adaptrain.keras",
     "horovod.keras.callbacks": "adaptrain.keras.callbacks",
+    "horovod.keras.elastic": "adaptrain.keras.elastic",
     "horovod.runner": _take("adaptrain.launch", "run"),
     "horovod.tensorflow": "adaptrain.tensorflow",
     "horovod.tensorflow.compression": _compression("adaptrain.tensorflow"),
+    "horovod.tensorflow.elastic": "adaptrain.tensorflow.elastic",
     "horovod.tensorflow.functions": _take(
         "adaptrain.tensorflow",
         "allgather_object",
@@ -58,10 +61,14 @@ _MODULES: dict[str, str | dict[str, str]] = {
     ),
     "horovod.tensorflow.keras": "adaptrain.tensorflow.keras",
     "horovod.tensorflow.keras.callbacks": "adaptrain.tensorflow.keras.callbacks",
+    "horovod.tensorflow.keras.elastic": "adaptrain.tensorflow.keras.elastic",
     "horovod.tensorflow.mpi_ops": "adaptrain.tensorflow",
     "horovod.tensorflow.sync_batch_norm": _take("adaptrain.tensorflow", "SyncBatchNormalization"),
     "horovod.torch": "adaptrain.torch",
     "horovod.torch.compression": _compression("adaptrain.torch"),
+    "horovod.torch.elastic": "adaptrain.torch.elastic",
+    "horovod.torch.elastic.sampler": _take("adaptrain.torch.elastic", "ElasticSampler"),
+    "horovod.torch.elastic.state": _take("adaptrain.torch.elastic", "ObjectState", "TorchState"),
     "horovod.torch.functions": _take(
         "adaptrain.torch",
         "allgather_object",
@@ -75,14 +82,9 @@ _MODULES: dict[str, str | dict[str, str]] = {
 }
 
 _UNSUPPORTED = {
-    "horovod.common.elastic": "elastic training",
-    "horovod.keras.elastic": "elastic training",
     "horovod.mxnet": "MXNet",
     "horovod.ray": "Ray",
     "horovod.spark": "Spark",
-    "horovod.tensorflow.elastic": "elastic training",
-    "horovod.tensorflow.keras.elastic": "elastic training",
-    "horovod.torch.elastic": "elastic training",
 }
 
 
@@ -98,8 +100,6 @@ def _submodule(parent: str, name: str) -> ModuleType:
     child = f"{parent}.{name}"
     if child in _MODULES:
         return importlib.import_module(child)
-    if child in _UNSUPPORTED:
-        raise AttributeError(_refusal(child))
     raise AttributeError(f"module {parent!r} has no attribute {name!r}")
 
 

@@ -157,7 +157,7 @@ class _Attempts:
         )
         self._is_counting = True
         while True:
-            verdict = judge(gather_by_rank(lambda: report, "elastic.census"))
+            verdict = judge(gather_by_rank(lambda: report, "adaptrain.elastic.census"))
             if not verdict.behind or _runtime.rank() in verdict.behind:
                 self._is_counting = False
                 return verdict

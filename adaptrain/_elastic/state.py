@@ -89,7 +89,9 @@ class State:
             return
         change = _regrouping.pending_change()
         own = np.array([1, change == _REMOVALS, change == _ADDITIONS], np.int32)
-        present, removals, additions = arrays.allreduce_(own, name="elastic.commit", op=Sum)
+        present, removals, additions = arrays.allreduce_(
+            own, name="adaptrain.elastic.commit", op=Sum
+        )
         # A rank in join() has fallen behind, and could be the one whose state all would get.
         if present == _runtime.size() and (removals or additions):
             raise HostsUpdatedInterrupt(skip_sync=not additions)
@@ -130,14 +132,14 @@ class ObjectState(State):
     ) -> None:
         super().__init__(bcast_object, get_rank)
         check_value_names(kwargs)
-        self._saved_state = _copy_values(kwargs)
+        self._saved_state = copy_values(kwargs)
         self._assign(kwargs)
 
     def save(self) -> None:
-        self._saved_state = _copy_values(self._present_values())
+        self._saved_state = copy_values(self._present_values())
 
     def restore(self) -> None:
-        self._assign(_copy_values(self._saved_state))
+        self._assign(copy_values(self._saved_state))
 
     def sync(self) -> None:
         # A function of the program's own may take nothing but the object.
@@ -154,10 +156,11 @@ class ObjectState(State):
             setattr(self, name, value)
 
 
-def _copy_values(values: dict[str, Any]) -> dict[str, Any]:
+def copy_values(values: dict[str, Any], ready: dict[int, Any] | None = None) -> dict[str, Any]:
+    """A deep copy. `ready` has copies that are made already, by the id of their original."""
     copies = {}
     # One for all, so that values which share an object still do.
-    memo: dict[int, Any] = {}
+    memo = dict(ready or {})
     for name, value in values.items():
         try:
             copies[name] = copy.deepcopy(value, memo)

@@ -1,6 +1,7 @@
 """Horovod's PyTorch interface: `import adaptrain.torch as hvd`."""
 
 from adaptrain._common_api import *  # noqa: F403
+from adaptrain.torch import elastic as elastic
 from adaptrain.torch._collective_api import *  # noqa: F403
 from adaptrain.torch._join import join as join
 from adaptrain.torch._optimizer import DistributedOptimizer as DistributedOptimizer

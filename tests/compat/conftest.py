@@ -5,5 +5,5 @@ from support.contract import CONTRACT
 
 @pytest.fixture(scope="session")
 def contract():
-    """Horovod's public names and variables, without those of elastic jobs, Ray and Spark."""
+    """Horovod's public names and variables, without those of Ray and Spark."""
     return CONTRACT

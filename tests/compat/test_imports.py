@@ -98,6 +98,21 @@ def test_inner_modules_hold_the_same_objects_and_old_pickles_find_them(module, n
 
 
 @needs_torch
+def test_the_elastic_interface_is_found_by_each_of_its_paths():
+    import horovod.torch as hvd
+    from horovod.common.elastic import ObjectState, State
+    from horovod.torch.elastic.sampler import ElasticSampler
+    from horovod.torch.elastic.state import TorchState
+
+    import adaptrain.torch
+
+    assert hvd.elastic.TorchState is adaptrain.torch.elastic.TorchState is TorchState
+    assert hvd.elastic.ElasticSampler is hvd.elastic.sampler.ElasticSampler is ElasticSampler
+    assert hvd.elastic.ObjectState is adaptrain.elastic.ObjectState is ObjectState
+    assert TorchState.__mro__[1:3] == (ObjectState, State)
+
+
+@needs_torch
 def test_modules_and_constants_are_pickled_by_reference():
     import horovod.torch as hvd
 
@@ -124,7 +139,6 @@ def test_a_pickled_collective_is_still_that_collective():
         ("import horovod.mxnet as hvd", "MXNet"),
         ("from horovod import spark", "Spark"),
         ("from horovod.ray import RayExecutor", "Ray"),
-        pytest.param("from horovod.torch import elastic", "elastic", marks=needs_torch),
     ],
 )
 def test_what_is_not_supported_says_so(statement, missing):
@@ -135,8 +149,6 @@ def test_what_is_not_supported_says_so(statement, missing):
 def test_unknown_names_fail_as_in_any_package():
     assert importlib.util.find_spec("horovod.common.nothing") is None
     assert not hasattr(horovod.common, "nothing")
-    with pytest.raises(AttributeError, match="does not support elastic training"):
-        _ = horovod.common.elastic
 
 
 def test_exceptions_keep_their_types_and_survive_pickling():
