@@ -116,6 +116,8 @@ def translate(context: click.Context) -> Plan:
     script = [sys.executable, "--", os.path.expanduser(own["script"]), *passed, *own["extra"]]
     given["command"] = ["/bin/sh", "-c", _AS_OPEN_MPI, "sh", *script]
     plan = _plan_with_mpi(given, own["mpi_path"])
+    if plan.mode == "elastic":
+        raise ValueError("AdapCC's table of hosts is fixed, so --exec-file runs no elastic job.")
     return _with_master(plan, own["master"]) if own["master"] else plan
 
 

@@ -44,6 +44,8 @@ class Briefing:
     ranks: list[int] | None = None
     # What rank 0 reads, if not its supervisor's standard input.
     input_path: str | None = None
+    # Unless it is "fixed", each supervisor has one rank, which is a worker's id.
+    mode: str = "fixed"
 
     @property
     def under_mpi(self) -> bool:

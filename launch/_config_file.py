@@ -31,7 +31,7 @@ _CONTROLLERS = ("gloo", "mpi", "jsrun")
 _FORMER_KEYS = {"ccl_bgt_affinity": "thread_affinity", "mlsl_bgt_affinity": "thread_affinity"}
 _COMMA_SEPARATED = ("hosts", "network_interfaces")
 # Flags that answer one question. Any of them on the command line outranks all of them here.
-_RIVALS = (("hosts", "hostfile"), _CONTROLLERS)
+_RIVALS = (("hosts", "hostfile", "host_discovery_script"), _CONTROLLERS)
 _NULL = "tag:yaml.org,2002:null"
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 

@@ -1,11 +1,12 @@
 """Writes the job's output: to the launcher's own, and to files."""
 
 import asyncio
+import contextlib
 import os
 import re
 import select
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +67,9 @@ class Page:
                 self._writer, self._at_margin = writer, False
         return b"".join(parts)
 
+    def forget(self, writer: Hashable) -> None:
+        self._cut_off.discard(writer)
+
     def _end_line(self) -> None:
         self._writer, self._at_margin, self._is_redrawn = None, True, False
 
@@ -89,17 +93,38 @@ class Console:
             errors = _Sink(STDERR, output.page, output.thread)
         self._streams = {STDOUT: output, STDERR: errors}
         self._files: dict[tuple[int, int], _Sink] = {}
+        self._file_thread = ThreadPoolExecutor(1)
+        self._digits = 1
 
     def open_files(self, size: int) -> None:
-        if self._style.folder is None:
-            return
-        thread = ThreadPoolExecutor(1)
+        """For the ranks that the job starts with."""
+        self._digits = len(str(size - 1))
         for rank in range(size):
-            folder = Path(self._style.folder, f"rank.{rank:0{len(str(size - 1))}}")
+            self._open_files_of(rank)
+
+    @contextlib.contextmanager
+    def serving(self, rank: int) -> Iterator[None]:
+        """While its output arrives. Workers may come and go for weeks, and leave nothing behind."""
+        self._open_files_of(rank)
+        yield
+        for stream, sink in self._streams.items():
+            sink.page.forget((rank, stream))
+            if file := self._files.pop((rank, stream), None):
+                self._file_thread.submit(os.close, file.descriptor)
+
+    def _open_files_of(self, rank: int) -> None:
+        if self._style.folder is None or (rank, STDOUT) in self._files:
+            return
+        folder = Path(self._style.folder, f"rank.{rank:0{self._digits}}")
+        try:
             folder.mkdir(parents=True, exist_ok=True)
             for stream, name in _STREAM_NAMES.items():
                 descriptor = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-                self._files[rank, stream] = _Sink(descriptor, Page(), thread, folder / name)
+                self._files[rank, stream] = _Sink(
+                    descriptor, Page(), self._file_thread, folder / name
+                )
+        except OSError as error:
+            self._on_error(error)
 
     async def show(self, rank: int, stream: int, data: bytes) -> None:
         writer, prefix = (rank, stream), self._style.prefix(rank, stream)

@@ -19,6 +19,7 @@ from adaptrain.launch._flag_kinds import (
     number,
 )
 
+_RANKS = number("n", int, 1)
 _LONGEST_START_SECONDS = 10**6
 _LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 _BROADCASTS = ("auto", "chain", "binary", "knomial", "scatter-allgather", "double-tree")
@@ -46,7 +47,7 @@ class _StallCheck(Flag):
 _JOB = (
     Flag(
         "-np --num-proc",
-        number("n", int, 1),
+        _RANKS,
         "How many ranks to start. With a list of hosts, the default is one for each slot.",
     ),
     Flag("-H --hosts", HOSTS, "Hosts to fill, in order."),
@@ -58,6 +59,7 @@ _JOB = (
     Flag("--config-file", OpenedFile("rb"), "A YAML file of options. Flags outrank it."),
     _Controller("--mpi", help="Run on top of mpirun. The default where there is one."),
     _Controller("--gloo", help="Use no MPI, and start remote ranks over ssh."),
+    Flag("--carry-on", help="If a rank is lost, go on with the others, as they are."),
     Flag("--mpi-args", WORDS, "More arguments for mpirun."),
     Flag("--binding-args", WORDS, "Arguments for mpirun that bind ranks to cores."),
     Flag("--bind-to-numa", help="Run each rank on the CPUs of its GPU's NUMA node."),
@@ -254,16 +256,35 @@ INERT = (
 )
 
 ELASTIC = (
-    Flag("--min-num-proc --min-np", COUNT),
-    Flag("--max-num-proc --max-np", COUNT),
-    Flag("--slots-per-host", COUNT),
-    Flag("--elastic-timeout", SECONDS),
-    Flag("--reset-limit", COUNT),
-    Flag("--blacklist-cooldown-range", SECONDS, nargs=2),
-    Flag("--host-discovery-script", PATH),
+    Flag(
+        "--min-num-proc --min-np",
+        _RANKS,
+        "The fewest ranks that go on. Without --carry-on, it makes the job elastic.",
+    ),
+    Flag("--max-num-proc --max-np", _RANKS, "The most ranks of an elastic job."),
+    Flag(
+        "--host-discovery-script",
+        PATH,
+        "A command that prints the hosts, each second. It makes the job elastic.",
+    ),
+    Flag("--slots-per-host", _RANKS, "The slots of a host for which that command gives none."),
+    Flag(
+        "--elastic-timeout",
+        SECONDS,
+        "How long to wait for -np slots at the start, and for --min-np ranks later.",
+        sets="HOROVOD_ELASTIC_TIMEOUT",
+        outranks="ADAPTRAIN_ELASTIC_TIMEOUT_SECONDS",
+    ),
+    Flag("--reset-limit", COUNT, "How often an elastic job may regroup."),
+    Flag(
+        "--blacklist-cooldown-range",
+        SECONDS,
+        "The least and the most time before a failed worker's slot is used again.",
+        nargs=2,
+    ),
 )
 
-FLAGS = (*_JOB, *_OUTPUT, *_SETTINGS, *_PLANNING, *INERT, *ELASTIC)
+FLAGS = (*_JOB, *ELASTIC, *_OUTPUT, *_SETTINGS, *_PLANNING, *INERT)
 
 
 def among(flags: Sequence[Flag], given: Mapping[str, object]) -> list[str]:

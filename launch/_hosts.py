@@ -1,10 +1,11 @@
 """Host lists as people write them, and the ranks that each host gets."""
 
 import contextlib
+import functools
 import ipaddress
 import re
 import socket
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -18,6 +19,8 @@ _ENTRY = re.compile(
     r"(\s+max[-_]slots\s*=\s*(?P<most>[0-9]+))?",
     re.ASCII | re.IGNORECASE,
 )
+# Room for the longest name in the DNS, a login and the slots.
+_LONGEST_ENTRY = 400
 
 
 @dataclass(frozen=True)
@@ -46,30 +49,40 @@ def read_hosts(listed: str | None, file: BinaryIO | None) -> list[Host] | None:
 
 
 def parse_host_list(text: str) -> list[Host]:
-    return _merge(_parse_entry(entry) for entry in text.split(",") if entry.strip())
+    return _at_least_one(_parse_entry(entry) for entry in text.split(",") if entry.strip())
 
 
 def parse_host_file(content: bytes) -> list[Host]:
-    hosts = []
+    return _at_least_one(_parse_lines(content, _parse_entry))
+
+
+def parse_discovered_hosts(content: bytes, default_slots: int) -> list[Host]:
+    """As a host file, but there may be no host, and a host may have no slots just now."""
+    parse = functools.partial(_parse_entry, default_slots=default_slots, may_be_empty=True)
+    return [host for host in _merge(_parse_lines(content, parse)) if host.slots]
+
+
+def _parse_lines(content: bytes, parse: Callable[[str], Host]) -> Iterator[Host]:
     for number, line in enumerate(decode_lines(content), start=1):
         entry = line.partition("#")[0]
         if entry.strip():
             try:
-                hosts.append(_parse_entry(entry))
+                yield parse(entry)
             except ValueError as error:
                 raise ValueError(f"line {number}: {error}") from None
-    return _merge(hosts)
 
 
-def _parse_entry(text: str) -> Host:
+def _parse_entry(text: str, default_slots: int = 1, *, may_be_empty: bool = False) -> Host:
     entry = " ".join(text.split())
+    if len(entry) > _LONGEST_ENTRY:
+        raise ValueError(f"{entry[:40]!r}... is too long for a host.")
     with contextlib.suppress(ValueError):
-        return Host(str(ipaddress.IPv6Address(entry)), 1)
+        return Host(str(ipaddress.IPv6Address(entry)), default_slots)
     match = _ENTRY.fullmatch(entry)
     if not match:
         raise ValueError(f"{entry!r} must look like 'host', 'host:2' or 'host slots=2'.")
-    slots = int(match["count"] or match["slots"] or match["most"] or 1)
-    if slots == 0:
+    slots = int(match["count"] or match["slots"] or match["most"] or default_slots)
+    if slots == 0 and not may_be_empty:
         raise ValueError(f"{entry!r} has no slots. Give it at least 1, or leave it out.")
     return Host(match["name"].strip("[]"), slots)
 
@@ -79,9 +92,13 @@ def _merge(hosts: Iterable[Host]) -> list[Host]:
     slots: dict[str, int] = {}
     for host in hosts:
         slots[host.name] = slots.get(host.name, 0) + host.slots
-    if not slots:
-        raise ValueError("it names no host.")
     return [Host(name, count) for name, count in slots.items()]
+
+
+def _at_least_one(hosts: Iterable[Host]) -> list[Host]:
+    if not (merged := _merge(hosts)):
+        raise ValueError("it names no host.")
+    return merged
 
 
 def place_ranks(hosts: Sequence[Host], size: int) -> list[Placement]:
@@ -97,12 +114,12 @@ def place_ranks(hosts: Sequence[Host], size: int) -> list[Placement]:
     first = 0
     for host in hosts:
         if ranks := range(first, min(first + host.slots, size)):
-            placements.append(Placement(host.name, ranks, _is_this_machine(host.name)))
+            placements.append(Placement(host.name, ranks, is_this_machine(host.name)))
         first += host.slots
     return placements
 
 
-def _is_this_machine(name: str) -> bool:
+def is_this_machine(name: str) -> bool:
     if "@" in name:  # Another user's ranks need a login even here.
         return False
     if name in ("localhost", socket.gethostname()):

@@ -114,6 +114,16 @@ def signal_descendants(number: int) -> None:
             process.send_signal(number)
 
 
+def kill_tree(child: subprocess.Popen[bytes]) -> None:
+    """Nothing happens once it has been reaped, when its id may be another's."""
+    if child.returncode is None:
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(child.pid)
+            for process in (*root.children(recursive=True), root):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
 def kill_descendants() -> None:
     """Repeats, because a process may fork between being listed and being killed."""
     deadline = time.monotonic() + _KILL_SECONDS

@@ -1,4 +1,4 @@
-"""Starts a job without MPI: one supervisor for each host, over ssh where the host is remote."""
+"""Starts a job without MPI: a supervisor for each placement, over ssh where the host is remote."""
 
 import dataclasses
 import shlex
@@ -23,10 +23,7 @@ class SshStarter:
     ssh_options: Sequence[str]
 
     def carriers(self, briefing: Briefing, scratch: Path) -> list[Carrier]:
-        return [
-            self._carrier(placement, dataclasses.replace(briefing, ranks=list(placement.ranks)))
-            for placement in self.placements
-        ]
+        return [self.carrier(placement, briefing) for placement in self.placements]
 
     def variables_for_interface(self, interface: str) -> dict[str, str]:
         return {}
@@ -34,8 +31,9 @@ class SshStarter:
     def describe_loss(self, lost: str, first_finished: str | None) -> str:
         return f"lost {lost}: the supervisor there was killed, or the host is out of reach."
 
-    def _carrier(self, placement: Placement, briefing: Briefing) -> Carrier:
+    def carrier(self, placement: Placement, briefing: Briefing) -> Carrier:
         host, ranks = placement.host, placement.ranks
+        briefing = dataclasses.replace(briefing, ranks=list(ranks))
         if placement.is_local:
             command = list(SUPERVISOR_COMMAND)
             return Carrier(f"the supervisor on {host}", ranks, command, briefing.as_variables())

@@ -6,6 +6,8 @@
     supervisor -> launcher     {"rank": r, "bound": where} or {"rank": r, "unbound": why},
                                with --bind-to-numa
     supervisor -> launcher     {"rank": r, "code": c}, with "reason" if it could not start
+    launcher   -> supervisor   {"kill": true}, for a worker that was dropped: its exit is reported,
+                               and its output delivered, as if it had been killed by another
     launcher   -> supervisor   {"stop": signal, "grace": seconds}
 
 A supervisor whose launcher has gone stops its ranks. It hangs up only when they are gone.
@@ -76,12 +78,12 @@ class _Supervisor:
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
         self._children = _processes.Children()
-        self._succeeded: asyncio.Future[None] = loop.create_future()
+        self._all_over: asyncio.Future[None] = loop.create_future()
         self._stop_order: asyncio.Future[tuple[int, float]] = loop.create_future()
         _processes.on_ending_signal(self._signalled)
         serving = asyncio.create_task(self._serve())
         serving.add_done_callback(lambda _: self._stop(signal.SIGTERM, _GRACE_SECONDS))
-        await self._unless_stopped(self._succeeded)
+        await self._unless_stopped(self._all_over)
         await self._clean_up()
         if serving.done() and isinstance(error := serving.exception(), OSError):
             print(
@@ -114,6 +116,8 @@ class _Supervisor:
                 order = await receive_message(control)
                 if "stop" in order:
                     self._stop(order["stop"], order["grace"])
+                elif "kill" in order:
+                    _processes.signal_descendants(signal.SIGKILL)
                 elif not self._stop_order.done():
                     self._start_ranks(order["defaults"], order["seats"], output)
 
@@ -126,7 +130,7 @@ class _Supervisor:
 
     def _ticket(self, rank: int) -> Ticket:
         job = self._briefing
-        return Ticket(rank, job.size, job.secret, job.launcher, job.under_mpi)
+        return Ticket(rank, job.size, job.secret, job.launcher, job.under_mpi, job.mode)
 
     def _start_ranks(
         self, defaults: Mapping[str, str], seats: Sequence[dict[str, str]], output: OutputSender
@@ -181,17 +185,21 @@ class _Supervisor:
         code = 127 if isinstance(error, FileNotFoundError) else 126  # As a shell has it.
         reason = f"cannot {action} {subject!r}: {error.strerror}"
         self._reports.put_nowait({"rank": rank, "code": code, "reason": reason})
+        self._note_exit(rank, code)
 
     def _rank_exited(self, rank: int, code: int) -> None:
         if self._stop_order.done():
             return
         self._reports.put_nowait({"rank": rank, "code": code})
-        # After a failure it is for the launcher to end the job. If this process left now, mpirun
-        # would kill the others before they had cleaned up.
-        if code == 0:
+        self._note_exit(rank, code)
+
+    def _note_exit(self, rank: int, code: int) -> None:
+        # After a failure it is for the launcher to end a fixed job. If this process left now,
+        # mpirun would kill the others before they had cleaned up.
+        if code == 0 or self._briefing.mode != "fixed":
             self._unfinished.remove(rank)
             if not self._unfinished:
-                self._succeeded.set_result(None)
+                self._all_over.set_result(None)
 
     def _signalled(self, number: int) -> None:
         self._stop(number, _GRACE_SECONDS)

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import dataclasses
+import json
 import math
 import os
 import pickle
@@ -18,12 +19,13 @@ import click
 from adaptrain._bootstrap.background import BackgroundLoop
 from adaptrain._bootstrap.exchange import Deadline
 from adaptrain._bootstrap.rendezvous import Ticket
+from adaptrain._memory_file import create_memory_file
 from adaptrain.launch._cli import HOROVODRUN
 from adaptrain.launch._find_mpi import MpiUnavailable
 from adaptrain.launch._function.desk import Desk
 from adaptrain.launch._function.protocol import CALLER_VARIABLE
 from adaptrain.launch._function.task import pack
-from adaptrain.launch._plan import Plan, given_flags, make_plan, refuse_elastic
+from adaptrain.launch._plan import Plan, given_flags, make_plan
 from adaptrain.launch._processes import describe_exit
 
 T = TypeVar("T")
@@ -62,25 +64,24 @@ def run(
 ) -> list[T]:
     """Calls ``func(*args, **kwargs)`` on every rank of a new job, and returns the results by rank.
 
+    An elastic job gives the results of the ranks that finished, in their last order.
+
     The options are ``horovodrun``'s, and ``executable`` is the ranks' Python. A bad option raises
     ValueError. A job that fails raises RuntimeError, with the traceback of the first rank that
     raised an exception, and with that exception as its ``__cause__``.
     """
-    elastic = {
-        "min_num_proc": min_num_proc,
-        "max_num_proc": max_num_proc,
-        "min_np": min_np,
-        "max_np": max_np,
-        "slots": slots,
-        "reset_limit": reset_limit,
-        "cooldown_range": cooldown_range,
-        "host_discovery_script": host_discovery_script,
-    }
-    refuse_elastic([name for name, value in elastic.items() if value is not None])
     if np is not None and num_proc not in (None, 1, np):
         raise ValueError(f"np is {np}, but num_proc is {num_proc}. Give only num_proc.")
+    least = _under_either_name("min", min_num_proc, min_np)
+    size = num_proc if np is None else np
     values = {
-        "num-proc": num_proc if np is None else np,
+        # The default of 1 cannot be told from a 1 that was given, and must not contradict.
+        "num-proc": least if size == 1 and least else size,
+        "min-num-proc": least,
+        "max-num-proc": _under_either_name("max", max_num_proc, max_np),
+        "slots-per-host": slots,
+        "reset-limit": reset_limit,
+        "host-discovery-script": host_discovery_script,
         "hosts": _with_commas(hosts),
         "hostfile": hostfile,
         "start-timeout": start_timeout,
@@ -99,9 +100,19 @@ def run(
     }
     words = [f"--{name}={value}" for name, value in values.items() if value is not None]
     words += [f"--{name}" for name, value in switches.items() if value]
+    if cooldown_range is not None:
+        if len(cooldown_range) != 2:
+            raise ValueError(f"cooldown_range is {cooldown_range!r}, but must be two numbers.")
+        words += ["--blacklist-cooldown-range", *map(str, cooldown_range)]
     words += ["--", os.fspath(executable or sys.executable), "-m", f"{__package__}.rank"]
     task = pack(func, args, kwargs or {})
     return _run_job(_plan(words), task)
+
+
+def _under_either_name(bound: str, new: int | None, old: int | None) -> int | None:
+    if None not in (new, old) and new != old:
+        raise ValueError(f"{bound}_np is {old}, but {bound}_num_proc is {new}. Give only one.")
+    return old if new is None else new
 
 
 def _with_commas(items: str | Sequence[str] | None) -> str | None:
@@ -125,23 +136,29 @@ def _run_job(plan: Plan, task: Sequence[bytes]) -> list[Any]:
     environment = plan.environment | {CALLER_VARIABLE: ticket.encode()}
     plan = dataclasses.replace(plan, environment=environment, needs_directory=False)
     # In a thread, since a notebook is already running an event loop in this one.
-    with listener, contextlib.closing(BackgroundLoop(Deadline(math.inf))) as loop:
+    with (
+        listener,
+        contextlib.closing(BackgroundLoop(Deadline(math.inf))) as loop,
+        open(create_memory_file("finishers"), "w+b") as finishers,
+    ):
         loop.start(desk.serve(listener))
-        complaint = _run_launcher(plan)
-    return desk.results(complaint)
+        complaint = _run_launcher(plan, finishers.fileno())
+        finishers.seek(0)
+        order = json.loads(finishers.read() or "[]")
+    return desk.results(complaint, order if plan.tolerance else None)
 
 
-def _run_launcher(plan: Plan) -> str | None:
-    """Why the job failed, if it did."""
+def _run_launcher(plan: Plan, finishers: int) -> str | None:
+    """Why the job failed, if it did. The launcher lists in that file the workers that finished."""
     pipe = subprocess.PIPE
     command = [sys.executable, "-m", f"{__package__}.launcher"]
     with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, pass_fds=[finishers]
     ) as launcher:
         assert launcher.stdin
         try:
             with contextlib.suppress(BrokenPipeError), launcher.stdin:
-                pickle.dump((os.getpid(), plan), launcher.stdin)
+                pickle.dump((os.getpid(), plan, finishers), launcher.stdin)
             last_words = _relay_output(launcher)
         except KeyboardInterrupt:
             launcher.send_signal(signal.SIGINT)

@@ -38,11 +38,13 @@ class Desk:
         self._size = size
         self._results: dict[int, bytearray] = {}
         self._first_failure: _Failure | None = None
-        self._conversations: list[asyncio.Task[None]] = []
+        self._conversations: set[asyncio.Task[None]] = set()
 
     async def serve(self, listener: socket.socket) -> None:
         def take(rank: int, _channel: handshake.Channel, connection: socket.socket) -> None:
-            self._conversations.append(asyncio.create_task(self._converse(rank, connection)))
+            conversation = asyncio.create_task(self._converse(rank, connection))
+            self._conversations.add(conversation)
+            conversation.add_done_callback(self._conversations.remove)
 
         handshake.reserve_descriptors(self._size)
         await handshake.admit(listener, launcher_credentials(self.secret), self._size, take)
@@ -59,14 +61,18 @@ class Desk:
                 self._first_failure = _Failure(rank, traceback, pickled)
             await send_parcels(connection, b"")
 
-    def results(self, complaint: str | None) -> list[Any]:
-        """Once the job has ended. ``complaint`` is the launcher's, if the job failed."""
+    def results(self, complaint: str | None, finishers: Sequence[int] | None = None) -> list[Any]:
+        """Once the job has ended. ``complaint`` is the launcher's, if the job failed.
+
+        ``finishers`` are given for a job that may succeed without some of its workers.
+        """
         lines = [f"The job failed: {complaint}"] if complaint else []
-        if failure := self._first_failure:
+        if (failure := self._first_failure) and (complaint or finishers is None):
             lines.append(f"Rank {failure.rank} raised:\n{failure.traceback.rstrip()}")
             raise RuntimeError("\n".join(lines)) from failure.exception()
         if lines:
             raise RuntimeError(lines[0])
-        if silent := set(range(self._size)) - self._results.keys():
+        ranks = range(self._size) if finishers is None else finishers
+        if silent := set(ranks) - self._results.keys():
             raise RuntimeError(f"The function never returned on {name_ranks(silent)}.")
-        return [pickle.loads(self._results.pop(rank)) for rank in range(self._size)]
+        return [pickle.loads(pickled) for rank in ranks if (pickled := self._results.pop(rank))]

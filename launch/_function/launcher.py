@@ -1,5 +1,6 @@
 """The launcher's process. The caller may have threads, so it cannot fork one as adaptrun does."""
 
+import json
 import os
 import pickle
 import signal
@@ -10,7 +11,7 @@ from adaptrain.launch._processes import end_with_parent
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    caller, plan = pickle.load(sys.stdin.buffer)
+    caller, plan, finishers = pickle.load(sys.stdin.buffer)
     end_with_parent()
     if os.getppid() == caller:
-        launch(plan)
+        launch(plan, lambda workers: os.write(finishers, json.dumps(workers).encode()))

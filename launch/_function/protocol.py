@@ -3,7 +3,7 @@
 caller -> rank     the caller's surroundings, as JSON
 caller -> rank     the function and its arguments, pickled
 rank   -> caller   the traceback, which is empty if the function returned
-rank   -> caller   the result or the exception, pickled
+rank   -> caller   the result or the exception, pickled, or nothing if it was dismissed
 caller -> rank     an empty parcel, once it has those
 """
 

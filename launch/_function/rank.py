@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import cloudpickle  # type: ignore[import-untyped]
 
 from adaptrain._bootstrap.handshake import Channel
-from adaptrain._bootstrap.rendezvous import Ticket
+from adaptrain._bootstrap.rendezvous import TICKET_VARIABLE, Ticket
 from adaptrain.launch._function.protocol import CALLER_VARIABLE, receive_parcel, send_parcels
 from adaptrain.launch._function.task import unpack
 
@@ -47,15 +47,25 @@ def _pickle_if_possible(error: BaseException) -> bytes:
         return pickle.dumps(None)
 
 
+def _is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and not error.code
+
+
 def main() -> None:
     ticket = Ticket.decode(os.environ.pop(CALLER_VARIABLE))
-    ticket = dataclasses.replace(ticket, rank=int(os.environ["HOROVOD_RANK"]))
+    # In an elastic job, ranks change and are used again. A worker's id is not.
+    worker = Ticket.decode(os.environ[TICKET_VARIABLE])
+    ticket = dataclasses.replace(ticket, rank=worker.rank)
     with _complete(ticket.dial(Channel.DATA)) as connection:
         try:
             result = _call(connection)
         except BaseException as error:
+            is_dismissed = worker.mode == "elastic" and _is_clean_exit(error)
             with contextlib.suppress(OSError):
-                _report(connection, traceback.format_exc(), _pickle_if_possible(error))
+                if is_dismissed:
+                    _report(connection, "", b"")
+                else:
+                    _report(connection, traceback.format_exc(), _pickle_if_possible(error))
             raise
         _report(connection, "", result)
 
