@@ -7,6 +7,10 @@ class HorovodInternalError(RuntimeError):
     __module__ = "adaptrain"
 
 
+class Excluded(RuntimeError):
+    """This process has no part in the job any more. Trying again cannot help."""
+
+
 class HostsUpdatedInterrupt(RuntimeError):
     """The job's hosts have changed. With ``skip_sync``, the ranks' state is still in step."""
 

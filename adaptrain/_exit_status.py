@@ -1,23 +1,32 @@
 """Whether this process is leaving because of an error, which Python does not tell exit handlers."""
 
+import dis
 import functools
 import sys
+import threading
+from types import FrameType
 from typing import NoReturn
 
 _status: object = None
+_has_status = False
+_outermost: FrameType | None = None
 
 
 @functools.cache
 def watch_exit_status() -> None:
+    global _outermost
     leave = sys.exit
 
     @functools.wraps(leave)
     def note_status(status: str | int | None = None, /) -> NoReturn:
-        global _status
-        _status = status
+        global _status, _has_status
+        _status, _has_status = status, True
         leave(status)
 
     sys.exit = note_status
+    _outermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    while _outermost is not None and _outermost.f_back is not None:
+        _outermost = _outermost.f_back
 
 
 def is_failing() -> bool:
@@ -26,3 +35,13 @@ def is_failing() -> bool:
     if isinstance(error, SystemExit):
         return bool(error.code)
     return error is not None or bool(_status)
+
+
+def may_be_failing() -> bool:
+    """For exit handlers. It also counts a `raise SystemExit`, whose status is hidden by then."""
+    if is_failing():
+        return True
+    if _has_status or _outermost is None:
+        return False
+    last_step = dis.opname[_outermost.f_code.co_code[_outermost.f_lasti]]
+    return not last_step.startswith("RETURN_")

@@ -81,11 +81,13 @@ registered: dict[int, ProcessSet] = {0: global_process_set}
 
 def register(process_set: ProcessSet, process_set_id: int, ranks: list[int]) -> None:
     process_set.process_set_id, process_set._ranks = process_set_id, ranks
+    registered[process_set_id] = process_set
+    if _runtime.is_waiting():  # It will be registered again after the meeting.
+        return
     if process_set.included():
         label = f"process set {process_set_id}"
         process_set._engine_id = _runtime.session().declare_set(label, ranks)
     _native.add_gateway_set(process_set_id, ranks, process_set._engine_id)
-    registered[process_set_id] = process_set
 
 
 def unregister(process_set_id: int) -> None:
@@ -108,6 +110,9 @@ def engine_id(process_set: ProcessSet) -> int:
     check_process_set(process_set)
     if process_set._engine_id is not None:
         return process_set._engine_id
+    if _runtime.is_waiting():
+        _runtime.session()
+        return engine_id(process_set)
     registered_id(process_set)
     raise _not_a_member(process_set)
 
@@ -116,7 +121,7 @@ def registered_id(process_set: ProcessSet) -> int:
     """The id that the program sees. Raises ValueError if there is none."""
     check_process_set(process_set)
     if process_set.process_set_id is None:
-        _runtime.session()  # Says so if init() has not been called.
+        _runtime.settings()  # Says so if init() has not been called.
         raise ValueError(
             f"{process_set!r} is not registered. Pass it to init() or to add_process_set()."
         )

@@ -1,39 +1,19 @@
 """`init`, and the calls in which all ranks agree on the job's process sets."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from adaptrain import _runtime
 from adaptrain._bootstrap.exchange import name_ranks
 from adaptrain._errors import HorovodInternalError
-from adaptrain._objects import gather_objects
-from adaptrain._process_sets import (
-    ProcessSet,
-    global_process_set,
-    members,
-    register,
-    registered,
-    unregister,
-)
+from adaptrain._ledger import ledger
+from adaptrain._objects import gather_by_rank
+from adaptrain._process_sets import ProcessSet, global_process_set, members, registered
 
 T = TypeVar("T")
 
-
-@dataclass
-class _Ledger:
-    is_dynamic: bool = False
-    last_id: int = 0
-    # For each id, the ids of all sets that came from the same communicator's split, or just itself.
-    parts: dict[int, list[int]] = field(default_factory=dict)
-
-    def clear(self) -> None:
-        for process_set_id in self.parts:
-            unregister(process_set_id)
-        self.is_dynamic, self.last_id, self.parts = False, 0, {}
-
-
-_ledger = _Ledger()
+_NEEDS_MPI = "A communicator can be a process set only in a job that MPI started."
 
 
 @dataclass(frozen=True)
@@ -66,11 +46,40 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     sets = [_as_process_set(one) for one in process_sets if one is not global_process_set]
 
     def prepare() -> None:
-        _runtime.at_shutdown(_ledger.clear)
-        _ledger.is_dynamic = is_dynamic
+        _open_ledger()
+        ledger.is_dynamic = is_dynamic
         _register_together("init", lambda: sets)
 
     _runtime.initialise(comm, prepare)
+
+
+def restorer() -> Callable[[], None]:
+    """Returns what registers the present process sets again, in the next job or epoch."""
+    described, objects = ledger.describe(), ledger.objects()
+
+    def restore() -> None:
+        _open_ledger()
+        ledger.adopt(described, objects)
+
+    return restore
+
+
+def _open_ledger() -> None:
+    _runtime.at_shutdown(ledger.clear)
+    if _runtime.is_waiting():
+        _runtime.at_meeting(ledger.describe, _reconcile)
+
+
+def _reconcile(ledgers: list[Any], epoch: int) -> None:
+    """After a meeting. Later epochs follow the oldest rank, whatever the others have missed."""
+    objects = ledger.objects()
+    ledger.clear()
+    if epoch == 0:
+        proposals = [[ranks for _, ranks, _ in one["sets"]] for one in ledgers]
+        dynamic = [one["is_dynamic"] for one in ledgers]
+        _require_agreement("init", dict(enumerate(map(_describe, dynamic, proposals))))
+        _check_new(proposals[0])
+    ledger.adopt(ledgers[0], objects)
 
 
 def add_process_set(process_set: Any) -> ProcessSet:
@@ -88,14 +97,15 @@ def remove_process_set(process_set: ProcessSet) -> bool:
             raise ValueError(f"process_set is {process_set!r}, but must be a ProcessSet.")
         return process_set.process_set_id
 
-    parts = [_ledger.parts.get(one or 0, []) for one in _gather("remove_process_set", own_id)]
-    ranks = [[members(registered[one]) for one in ids] for ids in parts]
-    descriptions = [" and ".join(map(str, lists)) or "no set that can go" for lists in ranks]
+    own_ids = _gather("remove_process_set", own_id)
+    parts = {rank: ledger.parts.get(one or 0, []) for rank, one in own_ids.items()}
+    descriptions = {
+        rank: " and ".join(str(members(registered[one])) for one in ids) or "no set that can go"
+        for rank, ids in parts.items()
+    }
     _require_agreement("remove_process_set", descriptions)
-    for process_set_id in parts[0]:
-        del _ledger.parts[process_set_id]
-        unregister(process_set_id)
-    return bool(parts[0])
+    ledger.remove(removed := parts[_runtime.rank()])
+    return bool(removed)
 
 
 def _as_process_set(given: Any) -> ProcessSet:
@@ -103,7 +113,7 @@ def _as_process_set(given: Any) -> ProcessSet:
 
 
 def _require_dynamic(call: str) -> None:
-    is_allowed = _runtime.settings().dynamic_process_sets or _ledger.is_dynamic
+    is_allowed = _runtime.settings().dynamic_process_sets or ledger.is_dynamic
     if not (is_allowed and _runtime.init_was_called()):
         raise ValueError(
             f'{call}() needs init(process_sets="dynamic"), or init() with '
@@ -111,16 +121,20 @@ def _require_dynamic(call: str) -> None:
         )
 
 
-def _gather(call: str, produce: Callable[[], T]) -> list[T]:
+def _gather(call: str, produce: Callable[[], T]) -> dict[int, T]:
     """What `produce` returns on each rank. All three calls share a name, so that a mix fails."""
-    reports = gather_objects(lambda: (call, produce()), "adaptrain.process_sets")
-    _require_agreement(call, [f"its arguments to {made}()" for made, _ in reports])
-    return [value for _, value in reports]
+    if _runtime.is_waiting():
+        # The others have made this call long ago, or will tell of it at the meeting.
+        return {_runtime.rank(): produce()}
+    reports = gather_by_rank(lambda: (call, produce()), "adaptrain.process_sets")
+    calls = {rank: f"its arguments to {made}()" for rank, (made, _) in reports.items()}
+    _require_agreement(call, calls)
+    return {rank: value for rank, (_, value) in reports.items()}
 
 
-def _require_agreement(call: str, descriptions: list[str]) -> None:
+def _require_agreement(call: str, descriptions: dict[int, str]) -> None:
     camps: dict[str, list[int]] = {}
-    for rank, description in enumerate(descriptions):
+    for rank, description in descriptions.items():
         camps.setdefault(description, []).append(rank)
     if len(camps) > 1:
         sides = [f"{name_ranks(ranks)} passed {what}" for what, ranks in camps.items()]
@@ -135,27 +149,24 @@ def _register_together(call: str, produce: Callable[[], list[ProcessSet]]) -> li
 
     def propose() -> tuple[bool, list[_Proposal]]:
         sets.extend(produce())
-        return _ledger.is_dynamic, [_proposal(one) for one in sets]
+        return ledger.is_dynamic, [_proposal(one) for one in sets]
 
     reports = _gather(call, propose)
-    _require_agreement(call, [_describe(*report) for report in reports])
-    columns = zip(*(proposals for _, proposals in reports), strict=True)
+    _require_agreement(call, {rank: _describe(*report) for rank, report in reports.items()})
+    columns = zip(*(proposals for _, proposals in reports.values()), strict=True)
     splits = [_parts_of(column) for column in columns]
     _check_new([ranks for parts in splits for ranks in parts])
     for process_set, parts in zip(sets, splits, strict=True):
         own = next((ranks for ranks in parts if _runtime.rank() in ranks), parts[0])
-        ids = list(range(_ledger.last_id + 1, _ledger.last_id + 1 + len(parts)))
-        _ledger.last_id = ids[-1]
-        _runtime.linger_at_shutdown()
-        for process_set_id, ranks in zip(ids, parts, strict=True):
-            register(process_set if ranks is own else ProcessSet(ranks), process_set_id, ranks)
-            _ledger.parts[process_set_id] = ids
+        ledger.add(process_set, own, parts)
     return sets
 
 
 def _proposal(process_set: ProcessSet) -> _Proposal:
     if (comm := process_set.mpi_comm) is None:
         return members(process_set)
+    if _runtime.mode() != "fixed":
+        raise ValueError(_NEEDS_MPI)
     from mpi4py import MPI
 
     ranks = []
@@ -167,7 +178,7 @@ def _proposal(process_set: ProcessSet) -> _Proposal:
     return _Communicator(MPI.COMM_WORLD.Get_rank(), ranks)
 
 
-def _describe(is_dynamic: bool, proposals: list[_Proposal]) -> str:
+def _describe(is_dynamic: bool, proposals: Sequence[_Proposal]) -> str:
     return " and ".join(map(str, proposals)) or ('"dynamic"' if is_dynamic else "no process set")
 
 
@@ -177,7 +188,7 @@ def _parts_of(proposals: Sequence[Any]) -> list[list[int]]:
         return [proposals[0]]
     in_job = {proposal.own_rank: rank for rank, proposal in enumerate(proposals)}
     if len(in_job) < len(proposals):
-        raise ValueError("A communicator can be a process set only in a job that MPI started.")
+        raise ValueError(_NEEDS_MPI)
     distinct = {tuple(sorted(proposal.members)) for proposal in proposals} - {()}
     if outside := sorted(set().union(*distinct) - in_job.keys()):
         raise ValueError(
@@ -193,8 +204,11 @@ def _parts_of(proposals: Sequence[Any]) -> list[list[int]]:
 def _check_new(candidates: list[list[int]]) -> None:
     """All ranks have the same candidates, so either all raise or none does."""
     known = [members(process_set) for process_set in registered.values()]
+    # Until it has met the others, a rank can only guess how many they are.
+    is_sure = not _runtime.is_waiting()
+    known = known if is_sure else [[], *known[1:]]
     for ranks in candidates:
-        if not ranks or ranks[0] < 0 or ranks[-1] >= _runtime.size():
+        if not ranks or ranks[0] < 0 or (is_sure and ranks[-1] >= _runtime.size()):
             raise ValueError(
                 f"A process set has the ranks {ranks}, but needs one or more of 0 to "
                 f"{_runtime.size() - 1}."

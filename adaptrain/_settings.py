@@ -143,6 +143,12 @@ class Settings:
         per_rank=True,
         HOROVOD_START_TIMEOUT=_capped(float, 1, _MOST_SECONDS),
     )
+    elastic_timeout_seconds: float = _setting(
+        600.0,
+        _between(float, 0, _MOST_SECONDS),
+        per_rank=True,
+        HOROVOD_ELASTIC_TIMEOUT=_lenient(_capped(float, 0, _MOST_SECONDS)),
+    )
     interfaces: tuple[str, ...] = _setting((), _names, per_rank=True, HOROVOD_GLOO_IFACE=_names)
     hostname: str = _setting("", str, per_rank=True, HOROVOD_HOSTNAME=str)
     mpi_threads: bool = _setting(

@@ -14,54 +14,67 @@ _resumable: dict[str, Trace] = {}
 
 
 class Timeline:
-    """One session's timeline. Only rank 0, which keeps the journal, `writes`."""
+    """One job's or epoch's timeline. Only rank 0, which keeps the journal, writes it."""
 
-    def __init__(self, session: _native.Session, writes: bool) -> None:
-        self._session, self._writes = session, writes
+    def __init__(self) -> None:
+        self._session: _native.Session | None = None
         self._lock = threading.RLock()
         self._stopping = threading.Event()
         self._writer: threading.Thread | None = None
+        # The path and `mark_cycles` on every rank, since any may be rank 0 in the next epoch.
+        self.wanted: tuple[str, bool] | None = None
+
+    def attach(self, session: _native.Session, *, inherited_in: int = 0) -> None:
+        """On rank 0. `inherited_in` is the epoch, if the job is under way."""
+        self._session = session
+        if self.wanted is None:
+            return
+        path, mark_cycles = self.wanted
+        if path not in _resumable or not os.path.exists(_resumable[path].path):
+            # The first rank 0's file is the only record of what came before.
+            stem, suffix = os.path.splitext(path)
+            _resumable[path] = Trace(f"{stem}.{inherited_in}{suffix}" if inherited_in else path)
+        with self._lock:
+            self._record(session, _resumable[path], mark_cycles)
 
     def start(self, path: str, mark_cycles: bool) -> None:
-        if self._writes:
-            with self._lock:
-                self.stop()
-                _resumable.pop(os.path.abspath(path), None)
-                self._record(Trace(path), mark_cycles)
-
-    def resume(self, path: str, mark_cycles: bool) -> None:
-        if self._writes:
-            path = os.path.abspath(path)
-            if path not in _resumable or not os.path.exists(path):
+        path = os.path.abspath(path)
+        with self._lock:
+            self.stop()
+            if self._session is not None:
                 _resumable[path] = Trace(path)
-            with self._lock:
-                self._record(_resumable[path], mark_cycles)
+                self._record(self._session, _resumable[path], mark_cycles)
+            self.wanted = path, mark_cycles
 
     def stop(self) -> None:
         with self._lock:
+            self.wanted = None
             if self._writer is not None:
                 self._stopping.set()
                 self._writer.join()
                 self._writer = None
 
-    def _record(self, trace: Trace, mark_cycles: bool) -> None:
+    def _record(self, session: _native.Session, trace: Trace, mark_cycles: bool) -> None:
         self._stopping.clear()
-        self._session.keep_journal(True)
+        session.keep_journal(True)
         self._writer = threading.Thread(
-            target=self._write, args=(trace, mark_cycles), name="adaptrain-timeline", daemon=True
+            target=self._write,
+            args=(session, trace, mark_cycles),
+            name="adaptrain-timeline",
+            daemon=True,
         )
         self._writer.start()
 
-    def _write(self, trace: Trace, mark_cycles: bool) -> None:
+    def _write(self, session: _native.Session, trace: Trace, mark_cycles: bool) -> None:
         try:
             is_last = False
             while not is_last:
                 is_last = self._stopping.wait(_INTERVAL_SECONDS)
-                trace.add(self._session.take_journal(), mark_cycles)
+                trace.add(session.take_journal(), mark_cycles)
             trace.end_open_calls()
         except OSError as error:
             # A full disk should cost the timeline, and not the training run.
             print(f"adaptrain: the timeline {trace.path} ends early: {error}", file=sys.stderr)
         finally:
-            self._session.keep_journal(False)
-            self._session.take_journal()
+            session.keep_journal(False)
+            session.take_journal()

@@ -12,13 +12,11 @@ T = TypeVar("T")
 
 
 class BackgroundLoop:
-    def __init__(self, deadline: Deadline) -> None:
+    def __init__(self, deadline: Deadline, name: str = "adaptrain-start") -> None:
         self._deadline = deadline
         # Not new_event_loop(), which would follow a policy that the user has installed.
         self._loop = asyncio.SelectorEventLoop()
-        self._thread = threading.Thread(
-            target=self._loop.run_forever, name="adaptrain-start", daemon=True
-        )
+        self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
     def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:

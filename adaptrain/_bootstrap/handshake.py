@@ -10,6 +10,7 @@ Proofs cover the listener's name, so reaching another listener of the same job a
 """
 
 import asyncio
+import contextlib
 import enum
 import errno
 import hmac
@@ -25,8 +26,11 @@ from adaptrain._bootstrap.addresses import Endpoint
 
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
+# A length that is only claimed costs no more memory than this.
+_PIECE_BYTES = 1 << 18
 _CLAIM = struct.Struct("!II")
-_DIAL_SECONDS = 10.0
+# How long a listener waits for a proof.
+_PROOF_SECONDS = 30.0
 # Lets a preferred address win over one that merely answers a little sooner.
 _HEAD_START_SECONDS = 0.1
 # Room for a peer's parallel attempts, and for connections that are not the job's.
@@ -43,6 +47,8 @@ class Channel(enum.IntEnum):
     RENDEZVOUS = 3
     SUPERVISOR = 4
     OUTPUT = 5
+    MEMBERSHIP = 6
+    LIFELINE = 7
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,28 @@ class Credentials:
 
     def proof(self, role: bytes, transcript: bytes) -> bytes:
         return hmac.digest(self.secret, role + transcript + self.listener_name.encode(), "sha256")
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a dialer waits."""
+
+    # For the listening process, which may only be busy.
+    answer_seconds: float
+    # For its host's kernel, which answers unless the path is cut. 0 is the system's own limit.
+    silence_seconds: float = 0.0
+
+
+USUAL_PATIENCE = Patience(answer_seconds=10.0)
+
+
+def limit_silence(connection: socket.socket, seconds: float) -> None:
+    """Has the kernel fail a TCP connection whose other end is that long silent. 0 ends that."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, bool(seconds))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
+    if seconds:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
 
 
 def reserve_descriptors(peers: int, *, kept: int = 0) -> None:
@@ -75,11 +103,22 @@ def reserve_descriptors(peers: int, *, kept: int = 0) -> None:
 async def receive_exactly(connection: socket.socket, count: int) -> bytes:
     received = bytearray()
     while len(received) < count:
-        piece = await asyncio.get_running_loop().sock_recv(connection, count - len(received))
+        wanted = min(count - len(received), _PIECE_BYTES)
+        piece = await asyncio.get_running_loop().sock_recv(connection, wanted)
         if not piece:
             raise ConnectionError("the connection was closed")
         received += piece
     return bytes(received)
+
+
+async def readable(connection: socket.socket) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    descriptor = connection.fileno()
+    loop.add_reader(descriptor, event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(descriptor)
 
 
 async def admit(
@@ -87,12 +126,22 @@ async def admit(
     credentials: Credentials,
     peers: int,
     take: Callable[[int, Channel, socket.socket], None],
+    is_patient: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Until cancelled, passes each proven connection to ``take`` with its rank and channel."""
+    """Until cancelled, passes each proven connection to ``take`` with its rank and channel.
+
+    One that takes too long over its proof is dropped, unless the listener ``is_patient`` by then.
+    """
     loop = asyncio.get_running_loop()
     unproven: dict[socket.socket, asyncio.Task[None]] = {}
 
+    def expire(connection: socket.socket) -> None:
+        if not is_patient():
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
     async def examine(connection: socket.socket) -> None:
+        expiry = loop.call_later(_PROOF_SECONDS, expire, connection)
         try:
             rank, channel = await _challenge(connection, credentials)
             connection.send(b"\0")
@@ -100,6 +149,8 @@ async def admit(
             connection.close()
         else:
             take(rank, channel, connection)
+        finally:
+            expiry.cancel()
         del unproven[connection]
 
     async def drop_oldest() -> None:
@@ -115,12 +166,17 @@ async def admit(
     try:
         while True:
             try:
-                connection, _ = await loop.sock_accept(listener)
+                connection, _ = listener.accept()
+            except BlockingIOError:
+                # Not sock_accept(), which can lose a connection if it is cancelled.
+                await readable(listener)
+                continue
             except OSError:  # Aborted by the other end, or no descriptor is free just now.
                 await asyncio.sleep(0.01)
                 continue
+            connection.setblocking(False)
             unproven[connection] = loop.create_task(examine(connection))
-            # sock_accept() does not yield while connections are queued.
+            # Others must get their turn while connections are queued.
             await asyncio.sleep(0)
             if len(unproven) > _UNPROVEN_PER_PEER * peers + _UNPROVEN_SPARE:
                 await drop_oldest()
@@ -140,7 +196,10 @@ async def _challenge(connection: socket.socket, credentials: Credentials) -> tup
     if not hmac.compare_digest(proof, credentials.proof(b"dial", nonces + claim)):
         raise ConnectionError("wrong secret")
     rank, channel = _CLAIM.unpack(claim)
-    return rank, Channel(channel)
+    try:
+        return rank, Channel(channel)
+    except ValueError:
+        raise ConnectionError(f"unknown channel {channel}") from None
 
 
 @dataclass(frozen=True)
@@ -163,7 +222,9 @@ class _Offer:
         return self.connection
 
 
-async def _approach(address: str | tuple[str, int], credentials: Credentials) -> _Offer:
+async def _approach(
+    address: str | tuple[str, int], credentials: Credentials, patience: Patience
+) -> _Offer:
     loop = asyncio.get_running_loop()
     if isinstance(address, str):
         connection = socket.socket(socket.AF_UNIX)
@@ -171,6 +232,8 @@ async def _approach(address: str | tuple[str, int], credentials: Credentials) ->
         connection = socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
     try:
         connection.setblocking(False)
+        if patience.silence_seconds:
+            limit_silence(connection, patience.silence_seconds)
         await loop.sock_connect(connection, address)
         own_nonce = secrets.token_bytes(_NONCE_BYTES)
         await loop.sock_sendall(connection, own_nonce)
@@ -185,15 +248,23 @@ async def _approach(address: str | tuple[str, int], credentials: Credentials) ->
 
 
 async def dial(
-    address: str | tuple[str, int], credentials: Credentials, rank: int, channel: Channel
+    address: str | tuple[str, int],
+    credentials: Credentials,
+    rank: int,
+    channel: Channel,
+    patience: Patience = USUAL_PATIENCE,
 ) -> socket.socket:
     """Connects to a Unix socket's name, or to an IP address and port."""
-    offer = await _approach(address, credentials)
+    offer = await _approach(address, credentials, patience)
     return await offer.claim(rank, channel)
 
 
 async def dial_any(
-    endpoint: Endpoint, credentials: Credentials, rank: int, channel: Channel
+    endpoint: Endpoint,
+    credentials: Credentials,
+    rank: int,
+    channel: Channel,
+    patience: Patience = USUAL_PATIENCE,
 ) -> socket.socket:
     """Connects by the first address that proves right, or says what happened at each."""
     failures = endpoint.ruled_out()
@@ -203,11 +274,11 @@ async def dial_any(
         while untried or attempts:
             if untried:
                 address = untried.pop(0)
-                approach = _approach((address, endpoint.port), credentials)
+                approach = _approach((address, endpoint.port), credentials, patience)
                 attempts[asyncio.create_task(approach)] = address
-            patience = _HEAD_START_SECONDS if untried else _DIAL_SECONDS
+            seconds = _HEAD_START_SECONDS if untried else patience.answer_seconds
             finished, _ = await asyncio.wait(
-                attempts, timeout=patience, return_when=asyncio.FIRST_COMPLETED
+                attempts, timeout=seconds, return_when=asyncio.FIRST_COMPLETED
             )
             if not finished and not untried:
                 break
@@ -223,7 +294,7 @@ async def dial_any(
         for loser in await asyncio.gather(*attempts, return_exceptions=True):
             if isinstance(loser, _Offer):
                 loser.connection.close()
-    silence = f"no answer in {_DIAL_SECONDS:g} s"
+    silence = f"no answer in {patience.answer_seconds:g} s"
     tried = (
         f"{interface} {address} ({failures.get(address, silence)})"
         for address, interface in endpoint.addresses.items()

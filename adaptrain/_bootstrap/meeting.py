@@ -16,7 +16,7 @@ from adaptrain._bootstrap import mpi
 from adaptrain._bootstrap.background import BackgroundLoop
 from adaptrain._bootstrap.exchange import Deadline, Exchange, ExchangeFactory
 from adaptrain._bootstrap.mpi_exchange import MpiExchange
-from adaptrain._bootstrap.rendezvous import TICKET_VARIABLE, RendezvousExchange, Ticket
+from adaptrain._bootstrap.rendezvous import RendezvousExchange, Ticket
 from adaptrain._errors import HorovodInternalError
 from adaptrain._settings import Settings
 
@@ -29,8 +29,7 @@ _LEAST_SECRET_BYTES = 16
 class Meeting:
     def __init__(self, settings: Settings, loop: BackgroundLoop, deadline: Deadline) -> None:
         self._settings, self._loop, self._deadline = settings, loop, deadline
-        encoded = os.environ.get(TICKET_VARIABLE)
-        self._ticket = Ticket.decode(encoded) if encoded else None
+        self._ticket = Ticket.of_this_process()
         # The world's ranks in the job's order, if the program listed them.
         self.listed: list[int] | None = None
 

@@ -6,18 +6,20 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import os
 import socket
-import struct
 from typing import Any
 
 from adaptrain._bootstrap.addresses import Endpoint
 from adaptrain._bootstrap.background import BackgroundLoop
 from adaptrain._bootstrap.exchange import Deadline, name_ranks
-from adaptrain._bootstrap.handshake import Channel, Credentials, dial_any, receive_exactly
+from adaptrain._bootstrap.framing import is_integer, is_seconds, is_text, list_of, record_of
+from adaptrain._bootstrap.framing import receive_message as receive_message
+from adaptrain._bootstrap.framing import send_message as send_message
+from adaptrain._bootstrap.handshake import Channel, Credentials, dial_any
 from adaptrain._errors import HorovodInternalError
 
 TICKET_VARIABLE = "_ADAPTRAIN_RENDEZVOUS"
-_LENGTH = struct.Struct("!I")
 # The server knows which ranks are missing, so its verdict on a timeout is worth a short wait.
 _VERDICT_SECONDS = 2.0
 
@@ -36,6 +38,8 @@ class Ticket:
     launcher: Endpoint
     # Under mpirun, ranks meet through MPI and the launcher only says who is missing.
     under_mpi: bool
+    # "fixed", "elastic" or "carry-on". In the last two, `rank` is a worker's id.
+    mode: str = "fixed"
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -45,18 +49,13 @@ class Ticket:
         fields = json.loads(text)
         return cls(**{**fields, "launcher": Endpoint(**fields["launcher"])})
 
+    @classmethod
+    def of_this_process(cls) -> Ticket | None:
+        encoded = os.environ.get(TICKET_VARIABLE)
+        return cls.decode(encoded) if encoded else None
+
     async def dial(self, channel: Channel) -> socket.socket:
         return await dial_any(self.launcher, launcher_credentials(self.secret), self.rank, channel)
-
-
-async def send_message(connection: socket.socket, message: object) -> None:
-    body = json.dumps(message).encode()
-    await asyncio.get_running_loop().sock_sendall(connection, _LENGTH.pack(len(body)) + body)
-
-
-async def receive_message(connection: socket.socket) -> Any:
-    (length,) = _LENGTH.unpack(await receive_exactly(connection, _LENGTH.size))
-    return json.loads(await receive_exactly(connection, length))
 
 
 class RendezvousExchange:
@@ -127,9 +126,15 @@ class RendezvousServer:
         self._exited: set[int] = set()
 
     async def serve(self, rank: int, connection: socket.socket) -> None:
+        def are_members(value: Any) -> bool:
+            return list_of(is_integer)(value) and rank in value and self._everyone.issuperset(value)
+
+        shape = record_of(
+            step=is_text, members=are_members, value=lambda _: True, seconds=is_seconds
+        )
         with connection, contextlib.suppress(OSError):
-            while True:
-                request = await receive_message(connection)
+            while rank in self._everyone:
+                request = await receive_message(connection, shape)
                 await send_message(connection, await self._join(rank, **request))
 
     def rank_exited(self, rank: int) -> None:
@@ -140,7 +145,7 @@ class RendezvousServer:
     async def _join(
         self, rank: int, step: str, members: list[int], value: object, seconds: float
     ) -> object:
-        topic = (step, self._everyone.intersection(members))
+        topic = (step, frozenset(members))
         if topic not in self._rounds:
             self._rounds[topic] = _Round({}, asyncio.get_running_loop().create_future())
         current = self._rounds[topic]

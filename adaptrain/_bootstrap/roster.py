@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import os
 import socket
@@ -12,6 +13,7 @@ from typing import Any
 
 from adaptrain._bootstrap.addresses import network_identity
 from adaptrain._bootstrap.exchange import name_ranks
+from adaptrain._bootstrap.rendezvous import Ticket
 from adaptrain._hardware.numa import own_numa_node
 from adaptrain._settings import Settings
 
@@ -27,11 +29,13 @@ class Member:
     # As in Settings.
     stand_ins: dict[str, str] = field(default_factory=dict)
     numa_node: int | None = None
+    launched_as: int | None = None
 
     @classmethod
     def of_this_process(
         cls, settings: Settings, listed: list[int] | None, *, can_negotiate_over_mpi: bool
     ) -> Member:
+        ticket = Ticket.of_this_process()
         return cls(
             hostname=settings.hostname or socket.gethostname(),
             network=network_identity(),
@@ -44,9 +48,11 @@ class Member:
             can_negotiate_over_mpi=can_negotiate_over_mpi,
             stand_ins=settings.stand_ins,
             numa_node=own_numa_node(),
+            launched_as=ticket.rank if ticket else None,
         )
 
 
+@functools.cache
 def own_version() -> str:
     try:
         return importlib.metadata.version("adaptrain")

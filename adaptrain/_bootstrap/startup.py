@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from adaptrain._bootstrap.background import BackgroundLoop
+from adaptrain._bootstrap.doors import Doors
 from adaptrain._bootstrap.exchange import Deadline, Exchange, ExchangeFactory, name_ranks
 from adaptrain._bootstrap.meeting import Meeting
 from adaptrain._bootstrap.mesh import Mesh
@@ -48,35 +49,28 @@ def connect(
             return _alone(settings)
         roster = _call_roll(opened, settings, meeting.listed)
         mpi = _choose_negotiation(opened, roster, settings)
-        mesh = Mesh(opened.rank, roster, opened.secret)
-        on_failure.callback(mesh.abandon)
+        doors = Doors(opened.secret)
+        on_failure.callback(doors.abandon)
+        mesh = Mesh(opened.rank, roster, doors)
 
         def together(step: str, action: Callable[[], object]) -> list[Any]:
             return _on_all_ranks(opened, roster, step, action)
 
-        adverts = together("listen", lambda: loop.run(mesh.listen(settings.interfaces), "a port"))
-        together("connect", lambda: loop.run(mesh.dial(adverts), "lower ranks to answer"))
-        loop.start(mesh.stop_listening()).result()
-        together("share memory", lambda: mesh.share_memory(deadline))
-        on_failure.pop_all()
+        def dial(adverts: list[Any]) -> None:
+            if failures := loop.run(mesh.dial(adverts), "lower ranks to answer"):
+                peer = min(failures)
+                raise ConnectionError(f"cannot reach {roster.describe(peer)}: {failures[peer]}")
 
-    return Wiring(
-        rank=opened.rank,
-        size=opened.size,
-        host_of_rank=roster.host_of_rank,
-        host_names=roster.host_names,
-        local_cores=roster.local_cores(opened.rank),
-        local_sockets=mesh.local_sockets(),
-        shared_memory_fd=mesh.shared_memory_fd,
-        remote_sockets=mesh.remote_sockets(),
-        mpi=mpi,
-        numa_node_of_rank=[member.numa_node for member in roster.members],
-    )
+        adverts = together("listen", lambda: loop.run(mesh.listen(settings.interfaces), "a port"))
+        together("connect", lambda: dial(adverts))
+        loop.start(doors.shut()).result()
+        on_failure.pop_all()
+    return mesh.wiring(mpi)
 
 
 def _alone(settings: Settings) -> Wiring:
     roster = Roster([Member.of_this_process(settings, None, can_negotiate_over_mpi=False)])
-    return Wiring(0, 1, [0], roster.host_names, roster.local_cores(0), {}, None, {}, None, [None])
+    return Mesh(0, roster, Doors(b"")).wiring(None)
 
 
 def _call_roll(exchange: Exchange, settings: Settings, listed: list[int] | None) -> Roster:

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Wiring:
     mpi: MpiBinding | None
     # None for a rank that may run on several.
     numa_node_of_rank: list[int | None]
+    # The launcher's number for each rank, or None for one that adaptrun did not start.
+    launched_as: list[int | None] = field(default_factory=list)
 
     def close(self) -> None:
         """Closes this process's descriptors. No shutdown(), so a forked child may call it."""
