@@ -1,4 +1,4 @@
-"""Rank 0's hand on the engine: it has the links measured, and sets the strategy."""
+"""The lowest rank's hand on the engine: it has the links measured, and sets the strategy."""
 
 import contextlib
 import sys
@@ -17,6 +17,7 @@ from adaptrain._planning.profile import Measurement, Placement, Profile, Round
 from adaptrain._planning.record import Record
 from adaptrain._planning.strategy import Strategy
 from adaptrain._planning.survey import best_links, survey
+from adaptrain._planning.survivors import Survivors
 from adaptrain._planning.synthesis import seconds_per_byte, synthesise
 from adaptrain._settings import Settings
 
@@ -25,6 +26,8 @@ _FIRST_PASS_SECONDS = 30.0
 _USUAL_SURVEY_SECONDS = 1.5
 _AUDIT_SECONDS = 1.0
 _AUDIT_SECONDS_WHILE_TUNING = 0.1
+# A survey pauses the job, and after one change of members another often follows.
+_SURVEY_DELAY_SECONDS = 2.0
 _STOP_SECONDS = 5.0
 _MOST_TREES = 8
 
@@ -32,11 +35,20 @@ _MOST_TREES = 8
 class Planner:
     """Any thread may use it."""
 
-    def __init__(self, session: _native.Session, placement: Placement, settings: Settings) -> None:
-        self._session, self._placement, self._settings = session, placement, settings
-        self._hosts = len(placement.host_names)
+    def __init__(
+        self,
+        session: _native.Session,
+        placement: Placement,
+        settings: Settings,
+        live: Sequence[int] | None = None,
+    ) -> None:
+        self._session, self._job, self._settings = session, placement, settings
+        self._survivors = Survivors(placement, live or range(len(placement.host_of_rank)))
+        self._placement = self._survivors.placement
+        self._hosts = len(self._placement.host_names)
         self._lock = threading.RLock()
-        self.strategy = Strategy.plain(len(placement.host_of_rank))
+        self._stopping = threading.Event()
+        self.strategy = Strategy.plain(len(self._survivors.ranks))
         self._number = 0
         self._most_trees = _MOST_TREES
         self._drift: Drift | None = None
@@ -44,33 +56,52 @@ class Planner:
         self._tuner: Autotuner | None = None
         self._watcher: threading.Thread | None = None
 
-    def start(self) -> None:
+    def start(self, at_once: bool = True) -> None:
+        """Unless `at_once`, the job is under way, and nothing here may stop it or hold it up."""
         settings = self._settings
         if settings.record:
-            self._record = Record(settings, self._placement)
-            self._record.add_plan(0, self.strategy, "The job starts with its ranks in order.")
-        if settings.strategy:
-            loaded = load_strategy(settings.strategy, len(self._placement.host_of_rank))
-            self._adopt(loaded, f"It was loaded from {settings.strategy}.")
-        elif settings.adapts:
-            # A peer may have left already. The first call will say so.
-            with contextlib.suppress(HorovodInternalError):
-                self._replan("start-up")
-        if settings.save_strategy:
+            self._record = Record(settings, self._job)
+            first = self._survivors.strategy_in_job(self.strategy)
+            self._record.add_plan(0, first, "The job starts with its ranks in order.")
+        plans = not self._load_strategy(must_fit=at_once) and settings.adapts
+        plans_later = plans and not at_once and self._hosts > 1
+        if plans and not plans_later:
+            self._plan_first()
+        if settings.save_strategy and at_once:
             save_strategy(settings.save_strategy, self.strategy, self._placement)
         # Adasum's bits depend on the chunk size.
         if settings.autotune and not settings.deterministic:
             self._tuner = Autotuner(settings, self.strategy)
-        if settings.keeps_accounts or (settings.adapts and self._hosts > 2):
-            self._watcher = threading.Thread(
-                target=self._watch, name="adaptrain-planner", daemon=True
+        if plans_later or settings.keeps_accounts or (settings.adapts and self._hosts > 2):
+            watcher = threading.Thread(
+                target=self._watch, args=(plans_later,), name="adaptrain-planner", daemon=True
             )
-            self._watcher.start()
+            watcher.start()
+            self._watcher = watcher
 
     def stop(self) -> None:
-        """Once the engine has stopped. It completes the record."""
+        """Once the engine has stopped or lost a rank. It completes the record."""
+        self._stopping.set()
         if self._watcher is not None:
             self._watcher.join(_STOP_SECONDS)
+
+    def _load_strategy(self, must_fit: bool) -> bool:
+        if not (path := self._settings.strategy):
+            return False
+        try:
+            loaded = load_strategy(path, len(self._job.host_of_rank))
+        except (OSError, ValueError) as error:
+            if must_fit:
+                raise
+            print(f"adaptrain: the job goes on without its strategy: {error}", file=sys.stderr)
+            return False
+        self._adopt(loaded, f"It was loaded from {path}.")
+        return True
+
+    def _plan_first(self) -> None:
+        # A peer may have left already. The first call will say so.
+        with self._lock, contextlib.suppress(HorovodInternalError):
+            self._replan("start-up")
 
     def pin(self, strategy: Strategy) -> None:
         """Calls that are made afterwards use it, whatever the links do."""
@@ -106,8 +137,9 @@ class Planner:
         return self._drift.on_survey(cause, time.monotonic(), seconds, cost, switched=switches)
 
     def _measure(self, cause: Cause) -> tuple[Network | None, float]:
-        host_of = self._placement.host_of_rank
-        leaders = [host_of.index(host) for host in range(self._hosts)]
+        hosts, ranks = self._placement.host_of_rank, self._survivors.ranks
+        host_of = dict(zip(ranks, hosts, strict=True))
+        leaders = [ranks[hosts.index(host)] for host in range(self._hosts)]
         began = time.monotonic()
         budget: float | None = None
         is_whole = False
@@ -131,31 +163,35 @@ class Planner:
         profile = survey(self._placement, probe)
         seconds = time.monotonic() - began
         if self._record:
-            self._record.add_profile(cause, seconds, best_links(profile))
+            links = map(self._survivors.link_in_job, best_links(profile))
+            self._record.add_profile(cause, seconds, links)
         return Network.from_profile(self._hosts, profile) if is_whole else None, seconds
 
     def _adopt(self, strategy: Strategy, reason: str) -> None:
         if strategy == self.strategy:
             return
-        self._session.adopt(strategy)
+        in_job = self._survivors.strategy_in_job(strategy)
+        self._session.adopt(in_job)
         self.strategy = strategy
         self._number += 1
         if self._settings.log_level in ("trace", "debug", "info"):
             print(f"adaptrain: plan {self._number}. {reason}", file=sys.stderr)
         if self._record:
-            self._record.add_plan(self._number, strategy, reason)
+            self._record.add_plan(self._number, in_job, reason)
         if self._settings.save_strategy:
             try:
-                save_strategy(self._settings.save_strategy, strategy, self._placement)
+                save_strategy(self._settings.save_strategy, in_job, self._job)
             except (OSError, ValueError) as error:
                 print(f"adaptrain: the strategy was not saved: {error}", file=sys.stderr)
 
-    def _watch(self) -> None:
+    def _watch(self, plans_first: bool) -> None:
         try:
+            if plans_first and not self._stopping.wait(_SURVEY_DELAY_SECONDS):
+                self._plan_first()
             self._audit_until_the_end()
         except (HorovodInternalError, ValueError):
-            # Expected only if the engine was destroyed without stopping.
-            if not self._session.lost_a_rank:
+            # Expected only if the engine was destroyed without stopping, or has another planner.
+            if not (self._session.lost_a_rank or self._stopping.is_set()):
                 raise
 
     def _audit_until_the_end(self) -> None:

@@ -14,6 +14,7 @@
 #include "bindings/log.h"
 #include "bindings/mpi_exit.h"
 #include "bindings/planning.h"
+#include "bindings/recovery.h"
 #include "bindings/session.h"
 #include "bindings/simulation.h"
 
@@ -37,8 +38,8 @@ Config config_from(nb::handle settings, int rank) {
   Config config;
   config.algorithm = choice<Algorithm>(settings, "algorithm", kAlgorithmNames);
   config.spread = choice<Spread>(settings, "broadcast_algorithm", kSpreadNames);
-  config.keeps_accounts = rank == kCoordinatorRank && attribute<bool>(settings, "keeps_accounts");
-  config.watches_traffic = rank == kCoordinatorRank && attribute<bool>(settings, "adapts");
+  config.keeps_accounts = attribute<bool>(settings, "keeps_accounts");
+  config.watches_traffic = attribute<bool>(settings, "adapts");
   config.deterministic = attribute<bool>(settings, "deterministic");
   config.staging_bytes = static_cast<size_t>(attribute<double>(settings, "staging_mb") * kMebibyte);
   config.fusion_bytes = static_cast<size_t>(attribute<double>(settings, "fusion_mb") * kMebibyte);
@@ -50,14 +51,16 @@ Config config_from(nb::handle settings, int rank) {
   return config;
 }
 
-Connections connections_from(nb::handle wiring) {
+// The wiring numbers these ranks from 0.
+Connections connections_from(nb::handle wiring, const std::vector<int>& ranks) {
   const auto number = [](nb::handle socket) { return nb::cast<int>(socket.attr("fileno")()); };
   Connections connections;
   for (const auto [rank, socket] : attribute<nb::dict>(wiring, "local_sockets")) {
-    connections.local_sockets[nb::cast<int>(rank)] = number(socket);
+    connections.local_sockets[ranks.at(nb::cast<size_t>(rank))] = number(socket);
   }
   for (const auto [rank, pair] : attribute<nb::dict>(wiring, "remote_sockets")) {
-    connections.remote_sockets[nb::cast<int>(rank)] = {number(pair[0]), number(pair[1])};
+    connections.remote_sockets[ranks.at(nb::cast<size_t>(rank))] = {number(pair[0]),
+                                                                    number(pair[1])};
   }
   if (const auto memory = attribute<std::optional<int>>(wiring, "shared_memory_fd")) {
     connections.segment =
@@ -72,15 +75,16 @@ Connections connections_from(nb::handle wiring) {
   return connections;
 }
 
-void construct_session(Session* session, nb::handle wiring, nb::handle settings) {
+void construct_session(Session* session, nb::handle wiring, nb::handle settings, bool carries_on) {
   const Topology topology(attribute<int>(wiring, "rank"),
                           attribute<std::vector<int>>(wiring, "host_of_rank"),
                           attribute<std::vector<std::string>>(wiring, "host_names"));
   // Spinning pays only where the answer comes within microseconds, from a rank with its own core.
   const bool spins =
       topology.hosts() == 1 && topology.size() <= attribute<int>(wiring, "local_cores");
-  const Connections connections = connections_from(wiring);
-  const Config config = config_from(settings, topology.rank());
+  const Connections connections = connections_from(wiring, topology.ranks());
+  Config config = config_from(settings, topology.rank());
+  config.carries_on = carries_on;
   config.log(LogLevel::kInfo, [&] {
     return "Started as " + topology.describe(topology.rank()) + " of " +
            std::to_string(topology.size()) + ", negotiating over " +
@@ -178,7 +182,12 @@ void define(nb::module_& module) {
       .def_ro("max_lag", &Treatment::max_lag);
   nb::class_<Session> session_class(module, "Session");
   define_planning(session_class);
-  session_class.def("__init__", construct_session)
+  define_recovery(module, session_class);
+  session_class.def("__init__", construct_session, "wiring"_a, "settings"_a, "carries_on"_a = false)
+      .def("resume",
+           [](Session& session, nb::handle wiring) {
+             session.resume(connections_from(wiring, session.live_ranks()));
+           })
       .def("declare_set", &Session::declare_set)
       .def("run", run_call)
       .def("start", start_call)

@@ -84,9 +84,12 @@ Session::Parts::Parts(const Topology& topology, Config config, const Connections
 Session::Session(const Topology& topology, Config config, const Connections& connections,
                  Duration failure_timeout, Duration spin)
     : job_(topology),
+      live_ranks_(topology.ranks()),
+      failure_timeout_(failure_timeout),
       first_strategy_(config.first_strategy()),
-      parts_(std::make_shared<Parts>(topology, std::move(config), connections, failure_timeout,
-                                     spin)) {
+      parts_(
+          std::make_shared<Parts>(topology, std::move(config), connections, failure_timeout, spin)),
+      failures_(parts_->runner.failures()) {
   switchboard().connect(parts_->runner, job_);
 }
 
@@ -169,13 +172,20 @@ int Session::withdraw(Collective how) {
   return request->last_to_join;
 }
 
-Session::Started Session::finish(int64_t handle) {
+Session::Started Session::await(int64_t handle) {
   Started started = find(handle);
   if (!started.request->ended) {
     const std::shared_ptr<Parts> held = parts();
     interruptibly([&](Duration patience) { return held->runner.wait(*started.request, patience); },
                   true);
   }
+  return started;
+}
+
+std::vector<int> Session::missed_by(int64_t handle) { return await(handle).request->missed_by; }
+
+Session::Started Session::finish(int64_t handle) {
+  Started started = await(handle);
   started_.erase(handle);
   raise_if_failed(*started.request);
   return started;
@@ -183,7 +193,7 @@ Session::Started Session::finish(int64_t handle) {
 
 void Session::raise_if_failed(const Request& request) {
   if (request.error.empty()) return;
-  was_cut_short_ |= parts_ && parts_->runner.state() != Engine::State::kRunning;
+  was_cut_short_ |= parts_ && !Engine::goes_on(parts_->runner.state());
   throw RequestFailed(request.error);
 }
 
@@ -217,6 +227,29 @@ Accounts Session::audit(double not_before_seconds) {
   return await_answer(std::move(accounts));
 }
 
+std::optional<Failure> Session::failure(bool waits) {
+  const std::shared_ptr<FailureNotice> notice = failures_;
+  if (!notice) return std::nullopt;
+  PyThreadState* thread = PyEval_SaveThread();
+  std::optional<Failure> failure = notice->read(waits);
+  parking_at_exit([&] { PyEval_RestoreThread(thread); });
+  return failure;
+}
+
+void Session::settle(std::map<int, Standing> survivors) {
+  if (!survivors.contains(job_.rank())) throw std::invalid_argument("This rank is no survivor.");
+  for (const int rank : live_ranks_) {
+    if (!survivors.contains(rank)) switchboard().note_lost(rank);
+  }
+  std::erase_if(live_ranks_, [&](int rank) { return !survivors.contains(rank); });
+  parts()->runner.settle(std::move(survivors));
+}
+
+void Session::resume(const Connections& connections) {
+  parts()->runner.resume(
+      make_system_transport(job_.subset(live_ranks_), connections, failure_timeout_));
+}
+
 void Session::leave() {
   const std::shared_ptr<Parts> held = parts();
   interruptibly([&](Duration patience) { return held->runner.leave(patience); });
@@ -230,6 +263,7 @@ void Session::reject(const std::string& name, Collective collective, const std::
 
 bool Session::destroy() {
   if (!parts_) return true;
+  failures_->close();
   was_cut_short_ |= switchboard().disconnect(parts_->runner);
   const bool stopped = parts_->runner.state() == Engine::State::kStopped;
   last_state_ = stopped ? Engine::State::kStopped : Engine::State::kFailed;
@@ -238,6 +272,7 @@ bool Session::destroy() {
 
 void Session::forget() {
   switchboard().forget();
+  failures_.reset();
   static auto* const never_destroyed = new std::vector<std::shared_ptr<Parts>>;
   never_destroyed->push_back(std::move(parts_));
 }

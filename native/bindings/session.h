@@ -2,7 +2,9 @@
 
 #include <nanobind/nanobind.h>
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <unordered_map>
 #include <vector>
@@ -53,17 +55,25 @@ class Session {
   // Returns whether the call has ended within that time.
   bool wait(int64_t handle, double seconds);
   Started finish(int64_t handle);
+  // Waits like `finish`, but keeps the handle.
+  std::vector<int> missed_by(int64_t handle);
   // Joins or retires. Returns the last rank to do so.
   int withdraw(Collective how);
 
-  // For the planner, on rank 0. The last two block, and throw RequestFailed if the job ends first,
-  // except that an audit then takes what is left.
+  // For the planner, on the coordinator's rank. The last two block, and throw RequestFailed if the
+  // job ends first, except that an audit then takes what is left.
   void adopt(Strategy strategy);
   Survey::Findings survey(std::vector<Survey::Round> rounds, double budget_seconds);
   Accounts audit(double not_before_seconds);
   const Strategy& first_strategy() const { return first_strategy_; }
 
   Journal& journal() { return parts()->engine.journal(); }
+
+  std::optional<Failure> failure(bool waits);
+  void settle(std::map<int, Standing> survivors);
+  void resume(const Connections& connections);
+  void give_up(std::string reason) { parts()->runner.give_up(std::move(reason)); }
+  const std::vector<int>& live_ranks() const { return live_ranks_; }
 
   void leave();
   // Ends the engine. Returns false if a blocked thread still holds it, and so uses the sockets.
@@ -91,13 +101,17 @@ class Session {
   // A copy, since another thread may call `destroy` while this one waits without the GIL.
   std::shared_ptr<Parts> parts() const;
   const Started& find(int64_t handle) const;
+  Started await(int64_t handle);
   void raise_if_failed(const Request& request);
 
   Topology job_;
+  std::vector<int> live_ranks_;
+  Duration failure_timeout_;
   Strategy first_strategy_;
   std::unordered_map<SetId, Topology> sets_;
   std::unordered_map<int64_t, Started> started_;
   std::shared_ptr<Parts> parts_;
+  std::shared_ptr<FailureNotice> failures_;  // Null in a forked child.
   Engine::State last_state_ = Engine::State::kRunning;
   bool was_cut_short_ = false;
 };

@@ -21,6 +21,8 @@ struct Work {
   const Treatment& treatment;
   // If the collective has rows, a tensor's count is that of one row.
   std::span<const Tensor> tensors;
+  // The set as it was declared, which may have lost ranks since.
+  std::span<const int> members{};
   // For each tensor and then each member: the rows that come from it, or in a reducescatter go to
   // it.
   std::span<const int64_t> rows{};

@@ -83,7 +83,11 @@ void add_section_for_each_member(Itinerary& itinerary, const Work& work) {
   auto rows = work.rows.begin();
   for (const Tensor& tensor : work.tensors) {
     int64_t first_row = 0;
-    for (const int member : topology.ranks()) {
+    for (const int member : work.members) {
+      if (!topology.includes(member)) {
+        first_row += *rows++;
+        continue;
+      }
       Tensor share = share_of(tensor, *rows);
       const bool is_own = member == topology.rank();
       if (gathers) {
@@ -115,14 +119,17 @@ void add_alltoall(Itinerary& itinerary, const Work& work) {
   const int own = topology.index_of(topology.rank());
   const std::vector<int64_t> first_sent = first_rows(work.splits);
   const std::vector<int64_t> first_received = first_rows(work.rows);
+  const auto place_of = [&](int index) {
+    return std::ranges::lower_bound(work.members, topology.ranks()[index]) - work.members.begin();
+  };
   const auto outgoing = [&](int to) {
-    Tensor share = share_of(tensor, work.splits[to]);
-    share.input = at_row(tensor.input, tensor, first_sent[to]);
+    Tensor share = share_of(tensor, work.splits[place_of(to)]);
+    share.input = at_row(tensor.input, tensor, first_sent[place_of(to)]);
     return share;
   };
   const auto incoming = [&](int from) {
-    Tensor share = share_of(tensor, work.rows[from]);
-    share.output = at_row(tensor.output, tensor, first_received[from]);
+    Tensor share = share_of(tensor, work.rows[place_of(from)]);
+    share.output = at_row(tensor.output, tensor, first_received[place_of(from)]);
     return share;
   };
   for (int round = 1; round < size; ++round) {

@@ -42,6 +42,10 @@ constexpr bool reduces(Collective collective) {
          collective == Collective::kReduce;
 }
 
+constexpr bool has_root(Collective collective) {
+  return collective == Collective::kBroadcast || collective == Collective::kReduce;
+}
+
 constexpr bool withdraws(Collective collective) {
   return collective == Collective::kJoin || collective == Collective::kRetire;
 }

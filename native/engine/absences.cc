@@ -64,6 +64,7 @@ void Absences::answer(Claimed& claimed) {
   Request& stand_in = *claimed.stand_in;
   request.left_out = true;
   request.operation = stand_in.operation;
+  request.missed_by = stand_in.missed_by;
   request.error = stand_in.error;
   if (request.error.empty() && request.spec() != stand_in.spec()) {
     const CallId call{0, std::make_shared<Description>(request.description)};

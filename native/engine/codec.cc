@@ -45,7 +45,7 @@ auto fields(Is<Arrival> auto& it) {
 auto fields(Is<Holdup> auto& it) { return std::tie(it.call, it.ranks, it.waited); }
 auto fields(Is<Delivery> auto& /*it*/) { return std::tie(); }
 auto fields(Is<Completion> auto& it) { return std::tie(it.operation, it.set, it.committed); }
-auto fields(Is<Joined> auto& it) { return std::tie(it.rank, it.retires); }
+auto fields(Is<Joined> auto& it) { return std::tie(it.rank, it.retires, it.order); }
 auto fields(Is<Introduction> auto& it) { return std::tie(it.declaration); }
 auto fields(Is<Summons> auto& it) { return std::tie(it.call); }
 auto fields(Is<Excusal> auto& it) { return std::tie(it.call, it.first_caller); }

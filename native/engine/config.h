@@ -21,6 +21,8 @@ struct Config {
   std::optional<Algorithm> algorithm;
   std::optional<Spread> spread;
   bool deterministic = false;
+  // Whether calls outlast the loss of a rank.
+  bool carries_on = false;
   size_t staging_bytes = size_t{192} << 20U;
   size_t fusion_bytes = size_t{64} << 20U;
   size_t cache_capacity = 4096;

@@ -35,9 +35,18 @@ std::vector<std::vector<int64_t>> rows_for_sites(const Topology& set, const Gath
   return rows;
 }
 
+std::string explain_dispute(const Topology& set, const Gathering& gathering) {
+  std::vector<Claim> claims;
+  for (const Gathering::Entry& entry : gathering.entries) {
+    add_claims(claims, entry.arrival, set.members(entry.party));
+  }
+  return explain_mismatch(gathering.call(), claims);
+}
+
 }  // namespace
 
-Coordinator::Coordinator(ProcessSets& sets, const Config& config, Mailer& mailer, Journal& journal)
+Coordinator::Coordinator(ProcessSets& sets, const Config& config, Mailer& mailer, Journal& journal,
+                         OperationId last_operation)
     : sets_(sets),
       config_(config),
       mailer_(mailer),
@@ -48,7 +57,8 @@ Coordinator::Coordinator(ProcessSets& sets, const Config& config, Mailer& mailer
       ledger_(config),
       surveyor_(mailer),
       stalls_(config, sets, log_, joined_),
-      job_{sets.job()} {}
+      job_{sets.job()},
+      last_operation_(last_operation) {}
 
 void Coordinator::handle(Message& message, Time now) {
   now_ = now;
@@ -87,7 +97,7 @@ void Coordinator::run(Errand errand, Time now) {
         if (!stopped_) adopt(std::move(strategy));
       },
       [&](Survey& survey) {
-        if (!stopped_) surveyor_.add(std::move(survey));
+        if (!stopped_ && survey.stays_within(job_.topology)) surveyor_.add(std::move(survey));
       },
       [&](Audit& audit) { audit_ = std::move(audit); },
   };
@@ -160,8 +170,17 @@ void Coordinator::on(Arrival arrival, Time now) {
 }
 
 void Coordinator::conclude(Set& set, Gathering gathering) {
-  if (!gathering.agreed) return refuse(set, std::move(gathering));
+  if (!gathering.agreed) {
+    const std::string reason = explain_dispute(set.topology, gathering);
+    return refuse(std::move(gathering), reason);
+  }
   const Treatment& treatment = treatment_of(gathering);
+  if (has_root(treatment.collective) && !set.topology.includes(treatment.root)) {
+    const std::string reason = title_of(gathering.call()) + ": its root, " +
+                               job_.topology.describe(treatment.root) +
+                               ", is lost. live_ranks() lists the ranks that are left.";
+    return refuse(std::move(gathering), reason);
+  }
   const bool fuses =
       gathering.operation == 0 && !has_rows(treatment.collective) &&
       treatment.op != ReduceOp::kAdasum &&
@@ -190,7 +209,7 @@ void Coordinator::on(Joined joined, Time now) {
   config_.log(LogLevel::kDebug,
               [&] { return job_.topology.describe(joined.rank) + " has joined"; });
   joined_.insert(joined.rank);
-  last_to_join_ = joined.rank;
+  if (joined.order >= last_to_join_.order) last_to_join_ = joined;
   if (!joined.retires) stalls_.on_join(now);
   for (const Gathering* open : log_.oldest_first()) {
     const Topology& topology = set_of(open->call().set()).topology;
@@ -213,7 +232,7 @@ void Coordinator::reunite_if_due() {
   joined_.clear();
   stalls_.on_reunion();
   for (Set* set : std::exchange(with_fusable_, {})) commit_fusable(*set);
-  send_to_all(job_.topology, Reunion{last_to_join_});
+  send_to_all(job_.topology, Reunion{std::exchange(last_to_join_, {.order = 0}).rank});
 }
 
 bool Coordinator::decide(Time now) {
@@ -262,14 +281,10 @@ void Coordinator::stop(const std::string& reason) {
   send_to_all(job_.topology, Stop{reason});
 }
 
-void Coordinator::refuse(const Set& set, Gathering gathering) {
+void Coordinator::refuse(Gathering gathering, const std::string& reason) {
   early_.close(gathering.operation);
   journal_.note("refused", gathering);
-  std::vector<Claim> claims;
-  for (const Gathering::Entry& entry : gathering.entries) {
-    add_claims(claims, entry.arrival, set.topology.members(entry.party));
-  }
-  Refusal refusal{identify(gathering), kNoTicket, explain_mismatch(gathering.call(), claims)};
+  Refusal refusal{identify(gathering), kNoTicket, reason};
   config_.log(LogLevel::kDebug, [&] { return "Refused " + refusal.reason; });
   for (const Gathering::Entry& entry : gathering.entries) {
     refusal.ticket = entry.arrival.ticket;

@@ -24,11 +24,12 @@
 
 namespace adaptrain {
 
-// The arbiter of every operation, on rank 0. It orders arrivals, starts work early, fuses, and
-// commits or refuses. All ranks get its decisions in one order, across process sets too.
+// The arbiter of every operation, on the lowest rank. It orders arrivals, starts work early, fuses,
+// and commits or refuses. All ranks get its decisions in one order, across process sets too.
 class Coordinator {
  public:
-  Coordinator(ProcessSets& sets, const Config& config, Mailer& mailer, Journal& journal);
+  Coordinator(ProcessSets& sets, const Config& config, Mailer& mailer, Journal& journal,
+              OperationId last_operation);
 
   // It may move from the message.
   void handle(Message& message, Time now);
@@ -66,7 +67,7 @@ class Coordinator {
   void summon_if_joined(const Gathering& gathering, int site);
   void reunite_if_due();
   void stop(const std::string& reason);
-  void refuse(const Set& set, Gathering gathering);
+  void refuse(Gathering gathering, const std::string& reason);
   void commit_fusable(Set& set);
   void commit(Set& set, std::span<Gathering> gatherings);
   OperationId identify(Gathering& gathering);
@@ -91,11 +92,11 @@ class Coordinator {
   std::unordered_map<SetId, Set> subsets_;
   std::vector<Set*> with_fusable_;
   std::vector<std::vector<Ticket>> tickets_;  // By site, while a commit is put together.
-  OperationId last_operation_ = 0;
+  OperationId last_operation_;
   size_t backlog_ = 0;  // Of all sets.
   Time now_;
 
-  int last_to_join_ = 0;
+  Joined last_to_join_{.order = 0};
   bool stopped_ = false;
   bool closed_ = false;
 };

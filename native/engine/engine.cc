@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <iterator>
 #include <utility>
 
 #include "engine/complaints.h"
@@ -9,24 +10,27 @@
 namespace adaptrain {
 
 Engine::Engine(Topology topology, Config config, Transport& transport, Device& device)
-    : sets_(std::move(topology)),
+    : job_(std::move(topology)),
       config_(std::move(config)),
-      transport_(transport),
       device_(device),
-      post_office_(sets_.job(), transport, config_.cache_capacity),
-      strategies_(config_.first_strategy()),
-      executor_(transport, device, Budget(config_, sets_.job().sites()).executor),
-      prober_(sets_.job().rank(), config_, transport),
-      absences_(sets_.job().rank(), device) {
-  const Topology& job = sets_.job();
-  if (job.leads() && job.weight(job.site()) > 1) relay_.emplace(sets_, config_, post_office_);
-  if (job.rank() == kCoordinatorRank) coordinator_.emplace(sets_, config_, post_office_, journal_);
-}
+      absences_(job_.rank(), device),
+      live_ranks_(job_.ranks()),
+      epoch_(std::make_unique<Epoch>(*this, transport)) {}
 
 void Engine::declare(Declaration declaration) {
+  known_sets_.try_emplace(declaration.set, declaration.ranks);
   if (state_ != State::kRunning) return;
-  sets_.add(declaration);
-  post_office_.send_upward(std::move(declaration));
+  epoch_->sets.add(declaration);
+  epoch_->post_office.send_upward(std::move(declaration));
+}
+
+void Engine::run(Errand errand, Time now) {
+  if (epoch_) return epoch_->coordinator.value().run(std::move(errand), now);
+  if (auto* const audit = std::get_if<Audit>(&errand)) {
+    Accounts none;
+    none.is_last = true;
+    audit->accounts.set_value(std::move(none));
+  }
 }
 
 void Engine::submit(RequestPtr request) {
@@ -36,7 +40,8 @@ void Engine::submit(RequestPtr request) {
                      ": this rank is in join(), and can make no call until all ranks have joined.";
     return end(std::move(request));
   }
-  if (withdraws(treatment.collective) && state_ == State::kRunning) {
+  if (withdraws(treatment.collective) && end_reason_.empty()) {
+    join_order_ = Joined::kJustNow;
     join_ = std::move(request);
     absences_.forget();
     return fail_those_behind_rejected();
@@ -49,7 +54,7 @@ void Engine::enqueue(RequestPtr request) {
   const auto& [name, spec] = request->description;
   // Even after the job has ended: the others may have finished before this rank caught up.
   if (absences_.take_if_claim(request)) return;
-  if (state_ != State::kRunning) {
+  if (!end_reason_.empty()) {
     set_cut_short(*request);
     return end(std::move(request));
   }
@@ -74,42 +79,46 @@ void Engine::fail_those_behind_rejected() {
 }
 
 void Engine::leave() {
+  is_leaving_ = true;
   if (state_ != State::kRunning) return;
-  announce_ready_inputs();
-  post_office_.send_upward(Leave{topology().rank()});
+  while (announce_ready_inputs()) {
+  }
+  epoch_->post_office.send_upward(Leave{topology().rank()});
 }
 
 bool Engine::step(Time now) {
-  if (over()) return absences_.deliver(ended_) || (state_ == State::kFailed && transport_.flush());
+  if (over() || !epoch_)
+    return absences_.deliver(ended_) || (is_aborting() && epoch_->transport.flush());
   now_ = now;
   try {
     if (!advance(now)) return false;
+    if (over() && epoch_->coordinator) epoch_->coordinator->close(now);
   } catch (const JobFailure& failure) {
-    fail(failure.what());
+    config_.carries_on ? interrupt(failure.what()) : fail(failure.what());
   } catch (const std::exception& error) {
     fail(topology().describe(topology().rank()) + " has failed: " + error.what());
   }
-  if (over() && coordinator_) coordinator_->close(now);
   return true;
 }
 
 bool Engine::advance(Time now) {
   bool progressed = announce_ready_inputs();
   progressed |= announce_join();
-  progressed |= transport_.poll(now, *this);
-  progressed |= prober_.has_news() && probe(now);
+  progressed |= epoch_->transport.poll(now, *this);
+  progressed |= epoch_->prober.has_news() && probe(now);
   progressed |= negotiate(now);
   // Other ranks should not wait for a decision while this one does arithmetic.
-  progressed |= transport_.flush();
-  if (executor_.advance(*this)) {
-    transport_.flush();
+  progressed |= epoch_->transport.flush();
+  if (epoch_->executor.advance(*this)) {
+    epoch_->transport.flush();
     progressed = true;
   }
   progressed |= absences_.deliver(ended_);
-  if (state_ == State::kStopping && decided_.empty()) {
-    transport_.close();
-    progressed |= transport_.flush();
-    if (transport_.closed()) state_ = State::kStopped;
+  progressed |= reunion_in_escrow_ != 0 && finish_reunion();
+  if (state_ == State::kStopping && decided_.empty() && escrow_.size() == 0) {
+    epoch_->transport.close();
+    progressed |= epoch_->transport.flush();
+    if (epoch_->transport.closed()) state_ = State::kStopped;
   }
   return progressed || over();
 }
@@ -117,13 +126,17 @@ bool Engine::advance(Time now) {
 bool Engine::announce_ready_inputs() {
   const size_t before = awaiting_input_.size();
   if (before == 0) return false;
+  bool has_copied = false;
   for (RequestPtr& request : awaiting_input_) {
-    if (device_.finished(request->input_ready) && !absences_.holds_up(*request)) {
+    if (!device_.finished(request->input_ready) || absences_.holds_up(*request)) continue;
+    if (config_.carries_on && request->back_up_more(topology().rank(), device_)) {
+      has_copied = true;
+    } else {
       announce(std::exchange(request, nullptr));
     }
   }
   std::erase(awaiting_input_, nullptr);
-  return awaiting_input_.size() < before;
+  return has_copied || awaiting_input_.size() < before;
 }
 
 void Engine::announce(RequestPtr request) {
@@ -131,9 +144,12 @@ void Engine::announce(RequestPtr request) {
   const int rank = topology().rank();
   Arrival arrival{
       ++last_ticket_, rank, {request->sequence, std::move(description)}, request->extents};
+  if (const SetId set = request->spec().treatment.set; epoch_number_ > 0) {
+    arrival.extents = request->extents_among(members_of(set), epoch_->sets.at(set));
+  }
   arrival.last_rank = rank;
   if (request->left_out) arrival.left_out.push_back(rank);
-  post_office_.send_upward(std::move(arrival));
+  epoch_->post_office.send_upward(std::move(arrival));
   if (request->spec().treatment.standby) ++standing_by_;
   negotiating_.emplace(last_ticket_, std::move(request));
 }
@@ -141,47 +157,52 @@ void Engine::announce(RequestPtr request) {
 // After all of this rank's own requests, or it would be summoned for them too.
 bool Engine::announce_join() {
   if (!join_ || join_announced_ || !awaiting_input_.empty()) return false;
-  post_office_.send_upward(Joined{topology().rank(), retires()});
+  epoch_->post_office.send_upward(Joined{topology().rank(), retires(), join_order_});
   join_announced_ = true;
   return true;
 }
 
 bool Engine::probe(Time now) {
-  for (const Finding& finding : prober_.advance(now)) post_office_.send_upward(finding);
+  for (const Finding& finding : epoch_->prober.advance(now))
+    epoch_->post_office.send_upward(finding);
   return true;
 }
 
 bool Engine::negotiate(Time now) {
   bool progressed = false;
-  if (relay_ && state_ == State::kRunning) relay_->report_holdups(now);
+  if (epoch_->relay && state_ == State::kRunning) epoch_->relay->report_holdups(now);
   while (true) {
-    for (; post_office_.has_mail(); post_office_.discard_oldest()) {
-      deliver(post_office_.oldest(), now);
+    for (; epoch_->post_office.has_mail(); epoch_->post_office.discard_oldest()) {
+      deliver(epoch_->post_office.oldest(), now);
       progressed = true;
     }
-    if (!coordinator_ || !coordinator_->decide(now)) return progressed;
+    if (!epoch_->coordinator || !epoch_->coordinator->decide(now)) return progressed;
     progressed = true;
   }
 }
 
 void Engine::deliver(Envelope& envelope, Time now) {
+  if (const auto* receipt = std::get_if<Receipt>(&envelope.message)) return on(*receipt);
   // Reports that crossed the decision to stop have nobody left to act on them.
   if (state_ != State::kRunning) return;
   if (envelope.addressee == Role::kCoordinator) {
-    return coordinator_.value().handle(envelope.message, now);
+    return epoch_->coordinator.value().handle(envelope.message, now);
   }
   if (envelope.addressee == Role::kRelay) {
-    return relay_.value().handle(envelope.message, now);
+    return epoch_->relay.value().handle(envelope.message, now);
   }
   const Handlers handlers{
-      [&](Introduction& introduction) { sets_.add(introduction.declaration); },
+      [&](Introduction& introduction) {
+        known_sets_.try_emplace(introduction.declaration.set, introduction.declaration.ranks);
+        epoch_->sets.add(introduction.declaration);
+      },
       [&](Release& release) { on(std::move(release)); },
       [&](Commit& commit) { on(std::move(commit)); },
       [&](Refusal& refusal) { on(refusal); },
       [&](Summons& summons) { on(summons); },
       [&](Excusal& excusal) { on(excusal); },
-      [&](Adoption& adoption) { strategies_.adopt(std::move(adoption)); },
-      [&](Probe& probe) { prober_.start(probe, now); },
+      [&](Adoption& adoption) { epoch_->strategies.adopt(std::move(adoption)); },
+      [&](Probe& probe) { epoch_->prober.start(probe, now); },
       [&](Reunion& reunion) { on(reunion); },
       [&](Stop& stop) { on(stop); },
       [](auto&) { throw std::logic_error("A rank was sent a report."); },
@@ -199,10 +220,10 @@ void Engine::on(Release release) {
     std::erase_if(tensors_, [&](const Tensor& tensor) { return tensor.type != treatment.type; });
   }
   started_early_[release.operation] = {treatment.set, release.ticket};
-  const Topology& set = sets_.at(treatment.set);
-  executor_.start_early(release.operation, {set, treatment, tensors_},
-                        strategies_.arrange(release.strategy, treatment.set, set), release.first,
-                        release.end, std::move(release.route));
+  const Topology& set = epoch_->sets.at(treatment.set);
+  epoch_->executor.start_early(release.operation, {set, treatment, tensors_},
+                               epoch_->strategies.arrange(release.strategy, treatment.set, set),
+                               release.first, release.end, std::move(release.route));
 }
 
 void Engine::on(Commit commit) {
@@ -212,19 +233,27 @@ void Engine::on(Commit commit) {
   for (const Ticket ticket : commit.tickets) decided.requests.push_back(take_negotiating(ticket));
   Request& first = *decided.requests.at(0);
   const Treatment& treatment = first.spec().treatment;
-  const Topology& set = sets_.at(treatment.set);
+  const Topology& set = epoch_->sets.at(treatment.set);
   decided.set = treatment.set;
   decided.committed = true;
+  put_in_escrow(decided);
+  const std::span<const int> members = members_of(treatment.set);
+  std::vector<int> lost;
+  if (epoch_number_ > 0)
+    std::ranges::set_difference(members, set.ranks(), std::back_inserter(lost));
   // Only requests that are never fused have outputs to prepare.
-  first.prepare_outputs(set, std::move(commit.rows), device_);
+  first.prepare_outputs(members, set, std::move(commit.rows), device_);
   tensors_.clear();
   for (const RequestPtr& request : decided.requests) {
     request->operation = commit.operation;
+    request->missed_by = lost;
     request->append_tensors(tensors_);
+    if (!request->stands_in) last_own_operation_ = std::max(last_own_operation_, commit.operation);
   }
-  auto arrangement = strategies_.arrange(commit.plan.strategy, treatment.set, set);
-  executor_.commit(commit.operation, {set, treatment, tensors_, first.rows, first.extents},
-                   std::move(arrangement), std::move(commit.plan));
+  auto arrangement = epoch_->strategies.arrange(commit.plan.strategy, treatment.set, set);
+  epoch_->executor.commit(commit.operation,
+                          {set, treatment, tensors_, members, first.rows, first.extents},
+                          std::move(arrangement), std::move(commit.plan));
 }
 
 void Engine::on(const Refusal& refusal) {
@@ -233,19 +262,21 @@ void Engine::on(const Refusal& refusal) {
   Request& request = *decided.requests.emplace_back(take_negotiating(refusal.ticket));
   decided.set = request.spec().treatment.set;
   request.error = refusal.reason;
-  executor_.abandon(refusal.operation);
-  if (const auto queue = behind_rejected_.extract({decided.set, request.description.name})) {
-    for (RequestPtr& next : queue.mapped()) enqueue(std::move(next));
-  }
+  epoch_->executor.abandon(refusal.operation);
+  put_in_escrow(decided);
 }
 
 void Engine::on(const Summons& summons) {
   if (!join_) throw std::logic_error("The coordinator summoned a rank that has not joined.");
-  if (summons.call.description->name.empty()) {
-    uint64_t& unnamed_calls = unnamed_calls_[summons.call.set()];
-    unnamed_calls = std::max(unnamed_calls, summons.call.sequence);
-  }
+  // Otherwise the caller may be lost before all have been summoned.
+  if (!config_.carries_on) count_unnamed_call(*summons.call.description, summons.call.sequence);
   announce(make_stand_in(summons.call, retires()));
+}
+
+void Engine::count_unnamed_call(const Description& description, uint64_t sequence) {
+  if (!description.name.empty()) return;
+  uint64_t& unnamed_calls = unnamed_calls_[description.spec.treatment.set];
+  unnamed_calls = std::max(unnamed_calls, sequence);
 }
 
 // The rank's own call may have crossed the offer. If so it is undecided, since the commit follows.
@@ -264,7 +295,30 @@ void Engine::on(const Reunion& reunion) {
   if (!join_) throw std::logic_error("The coordinator ended a join that was never begun.");
   join_->last_to_join = reunion.last_rank;
   join_announced_ = false;
-  end(std::exchange(join_, nullptr));
+  if (!config_.carries_on) return end(std::exchange(join_, nullptr));
+  reunion_in_escrow_ =
+      escrow_.open(kGlobalSet, epoch_->sets.job(), {std::exchange(join_, nullptr)});
+}
+
+// Last, since a call that had to be made again would need the ranks to have joined still.
+bool Engine::finish_reunion() {
+  if (escrow_.size() > 1) return false;
+  escrow_.finish(kGlobalSet, epoch_->sets.job(), std::exchange(reunion_in_escrow_, 0),
+                 epoch_->post_office);
+  return true;
+}
+
+void Engine::put_in_escrow(Decided& decided) {
+  if (!config_.carries_on) return;
+  decided.number_in_escrow =
+      escrow_.open(decided.set, epoch_->sets.at(decided.set), decided.requests);
+}
+
+void Engine::on(const Receipt& receipt) {
+  for (RequestPtr& request :
+       escrow_.on(receipt, epoch_->sets.at(receipt.set), epoch_->post_office)) {
+    release(std::move(request));
+  }
 }
 
 void Engine::on(const Stop& stop) {
@@ -276,7 +330,7 @@ void Engine::on(const Stop& stop) {
     if (started.ticket != kNoTicket) {
       set_cut_short(*decided.requests.emplace_back(take_negotiating(started.ticket)));
     }
-    executor_.abandon(operation);
+    epoch_->executor.abandon(operation);
   }
   cut_short_unstarted();
 }
@@ -286,6 +340,22 @@ RequestPtr Engine::take_negotiating(Ticket ticket) {
   if (!taken) throw std::logic_error("The coordinator decided on a request that was never made.");
   if (taken.mapped()->spec().treatment.standby) --standing_by_;
   return std::move(taken.mapped());
+}
+
+// Ends a request that was decided.
+void Engine::release(RequestPtr request) {
+  const auto& [name, spec] = request->description;
+  if (request->stands_in && !request->left_out) {
+    return count_unnamed_call(request->description, request->sequence);
+  }
+  request->drop_backups();
+  std::vector<RequestPtr> behind;
+  if (!spec.rejection.empty()) {
+    if (auto queue = behind_rejected_.extract({spec.treatment.set, name}))
+      behind.swap(queue.mapped());
+  }
+  end(std::move(request));
+  for (RequestPtr& next : behind) enqueue(std::move(next));
 }
 
 void Engine::end(RequestPtr request) {
@@ -315,52 +385,49 @@ void Engine::cut_short_unstarted() {
   }
 }
 
-void Engine::fail(const std::string& reason) {
-  state_ = State::kFailed;
-  end_reason_ = reason;
-  transport_.abort(reason);
-  device_.drain();
-  for (auto& [operation, decided] : std::exchange(decided_, {})) {
-    awaiting_input_.insert(awaiting_input_.end(), decided.requests.begin(), decided.requests.end());
-  }
-  std::erase(awaiting_input_, nullptr);
-  cut_short_unstarted();
-}
-
 void Engine::on_carry_delivered() {
-  if (state_ == State::kRunning) post_office_.send_upward(Delivery{});
+  if (state_ == State::kRunning) epoch_->post_office.send_upward(Delivery{});
 }
 
 void Engine::on_operation_ended(OperationId operation) {
   const auto ended = decided_.extract(operation);
   Decided& decided = ended.mapped();
-  for (RequestPtr& request : decided.requests) end(std::move(request));
-  if (sets_.at(decided.set).ranks().front() != topology().rank()) return;
+  const Topology& set = epoch_->sets.at(decided.set);
+  if (decided.number_in_escrow != 0) {
+    escrow_.finish(decided.set, set, decided.number_in_escrow, epoch_->post_office);
+  } else {
+    for (RequestPtr& request : decided.requests) release(std::move(request));
+  }
+  if (set.ranks().front() != topology().rank()) return;
   const Completion completion{operation, decided.set, decided.committed};
-  if (coordinator_) return coordinator_->on(completion, now_);
-  if (state_ == State::kRunning) post_office_.send_upward(completion);
+  if (epoch_->coordinator) return epoch_->coordinator->on(completion, now_);
+  if (state_ == State::kRunning) epoch_->post_office.send_upward(completion);
 }
 
 Time Engine::prepare_to_sleep(Time now) {
   constexpr Duration kAbortRetryInterval = std::chrono::milliseconds(10);
   constexpr Duration kDevicePollInterval = std::chrono::microseconds(50);
-  if (over() && absences_.has_news()) return now + kDevicePollInterval;
-  if (over())
-    return state_ == State::kFailed && transport_.busy() ? now + kAbortRetryInterval : kNever;
-  Time wake = transport_.prepare_to_sleep(now);
-  if (coordinator_) wake = std::min(wake, coordinator_->next_decision());
-  if (relay_ && state_ == State::kRunning) wake = std::min(wake, relay_->next_holdup_report());
-  if (!awaiting_input_.empty() || executor_.runner().waits_for_device() || absences_.has_news()) {
+  if (over() || !epoch_) {
+    if (absences_.has_news()) return now + kDevicePollInterval;
+    return is_aborting() && epoch_->transport.busy() ? now + kAbortRetryInterval : kNever;
+  }
+  Time wake = epoch_->transport.prepare_to_sleep(now);
+  if (epoch_->coordinator) wake = std::min(wake, epoch_->coordinator->next_decision());
+  if (epoch_->relay && state_ == State::kRunning)
+    wake = std::min(wake, epoch_->relay->next_holdup_report());
+  if (!awaiting_input_.empty() || epoch_->executor.runner().waits_for_device() ||
+      absences_.has_news()) {
     wake = std::min(wake, now + kDevicePollInterval);
   }
   return wake;
 }
 
 bool Engine::busy() const {
-  return !over() &&
+  return !over() && epoch_ &&
          (state_ == State::kStopping || !awaiting_input_.empty() ||
-          negotiating_.size() > standing_by_ || executor_.has_running_slices() ||
-          post_office_.has_mail() || transport_.busy() || prober_.busy() || absences_.has_news());
+          negotiating_.size() > standing_by_ || escrow_.size() > 0 ||
+          epoch_->executor.has_running_slices() || epoch_->post_office.has_mail() ||
+          epoch_->transport.busy() || epoch_->prober.busy() || absences_.has_news());
 }
 
 }  // namespace adaptrain

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -13,6 +15,8 @@
 #include "engine/absences.h"
 #include "engine/config.h"
 #include "engine/coordinator.h"
+#include "engine/escrow.h"
+#include "engine/failure.h"
 #include "engine/journal.h"
 #include "engine/post_office.h"
 #include "engine/prober.h"
@@ -30,10 +34,15 @@ class Engine : private Transport::Listener, private Executor::Listener {
  public:
   enum class State : uint8_t {
     kRunning,
-    kStopping,  // A rank has left. What was committed is being finished.
+    kInterrupted,  // It has lost touch, and keeps its requests for the next epoch.
+    kStopping,     // A rank has left. What was committed is being finished.
     kStopped,
     kFailed,
   };
+
+  static bool goes_on(State state) {
+    return state == State::kRunning || state == State::kInterrupted;
+  }
 
   Engine(Topology topology, Config config, Transport& transport, Device& device);
   Engine(const Engine&) = delete;
@@ -45,9 +54,18 @@ class Engine : private Transport::Listener, private Executor::Listener {
   // rejected one.
   void submit(RequestPtr request);
   // Only on the coordinator's rank.
-  void run(Errand errand, Time now) { coordinator_.value().run(std::move(errand), now); }
+  void run(Errand errand, Time now);
   // Ends the job for all ranks.
   void leave();
+
+  // Gives each failure once. An interrupted engine no longer uses its transport.
+  std::optional<Failure> take_failure() { return std::exchange(failure_, std::nullopt); }
+  bool has_failure() const { return failure_.has_value(); }
+  // These three are for an interrupted engine. All survivors must be given the same standings, once
+  // or more often, before they resume on new connections.
+  void settle(const std::map<int, Standing>& survivors);
+  void resume(Transport& transport);
+  void give_up(const std::string& reason);
 
   // Returns whether anything happened. If so, there may be more to do at once.
   bool step(Time now);
@@ -57,23 +75,38 @@ class Engine : private Transport::Listener, private Executor::Listener {
   // After a step in which nothing happened. Returns when to step again, unless `descriptor`
   // becomes readable first.
   Time prepare_to_sleep(Time now);
-  int descriptor() const { return over() ? -1 : transport_.descriptor(); }
+  int descriptor() const { return over() || !epoch_ ? -1 : epoch_->transport.descriptor(); }
   // Whether it has work in hand, as opposed to only listening for other ranks.
   bool busy() const;
 
   State state() const { return state_; }
   bool over() const { return state_ == State::kStopped || state_ == State::kFailed; }
-  const Topology& topology() const { return sets_.job(); }
+  const Topology& topology() const { return job_; }
   // Any thread may use it.
   Journal& journal() { return journal_; }
 
  private:
   using Name = std::pair<SetId, std::string>;
 
+  // All that depends on which ranks are left.
+  struct Epoch {
+    Epoch(Engine& engine, Transport& its_transport);
+
+    ProcessSets sets;
+    Transport& transport;
+    PostOffice post_office;
+    Strategies strategies;
+    Executor executor;
+    Prober prober;
+    std::optional<Relay> relay;
+    std::optional<Coordinator> coordinator;
+  };
+
   struct Decided {
     SetId set = kGlobalSet;
     bool committed = false;
     std::vector<RequestPtr> requests;
+    uint64_t number_in_escrow = 0;
   };
   // An operation that has started here but is undecided.
   struct StartedEarly {
@@ -81,6 +114,7 @@ class Engine : private Transport::Listener, private Executor::Listener {
     Ticket ticket;  // If this rank has arrived.
   };
 
+  bool is_aborting() const { return state_ == State::kFailed && epoch_; }
   bool advance(Time now);
   void enqueue(RequestPtr request);
   void fail_those_behind_rejected();
@@ -98,41 +132,51 @@ class Engine : private Transport::Listener, private Executor::Listener {
   void on(const Excusal& excusal);
   void on(const Reunion& reunion);
   void on(const Stop& stop);
+  void on(const Receipt& receipt);
+  void put_in_escrow(Decided& decided);
+  bool finish_reunion();
+  void count_unnamed_call(const Description& description, uint64_t sequence);
+  std::span<const int> members_of(SetId set) const {
+    return set == kGlobalSet ? job_.ranks() : known_sets_.at(set);
+  }
   RequestPtr take_negotiating(Ticket ticket);
+  void release(RequestPtr request);
   void end(RequestPtr request);
   void set_cut_short(Request& request) const;
   void cut_short_unstarted();
-  void fail(const std::string& reason);
 
-  void on_message(int peer, Bytes message) override { post_office_.accept(peer, message); }
+  void lose_touch(const std::string& reason);
+  void fail(const std::string& reason);
+  void interrupt(const std::string& reason);
+  void take_back(RequestPtr request);
+
+  void on_message(int peer, Bytes message) override { epoch_->post_office.accept(peer, message); }
   void on_sent(Token token) override {
-    Prober::owns(token) ? prober_.on_sent(token) : executor_.runner().on_sent(token);
+    Prober::owns(token) ? epoch_->prober.on_sent(token) : epoch_->executor.runner().on_sent(token);
   }
   void on_received(Token token, const std::byte* data) override {
-    Prober::owns(token) ? prober_.on_received(token, data)
-                        : executor_.runner().on_received(token, data);
+    Prober::owns(token) ? epoch_->prober.on_received(token, data)
+                        : epoch_->executor.runner().on_received(token, data);
   }
   void on_carry_delivered() override;
   void on_operation_ended(OperationId operation) override;
 
-  ProcessSets sets_;
+  Topology job_;
   Config config_;
   Journal journal_;
-  Transport& transport_;
   Device& device_;
-  PostOffice post_office_;
-  Strategies strategies_;
-  Executor executor_;
-  Prober prober_;
   Absences absences_;
-  std::optional<Relay> relay_;
-  std::optional<Coordinator> coordinator_;
+  std::vector<int> live_ranks_;
+  std::map<SetId, std::vector<int>> known_sets_;
+  uint64_t epoch_number_ = 0;
+  std::unique_ptr<Epoch> epoch_;  // Null between two.
 
   // A request passes through these in turn.
   std::map<Name, std::vector<RequestPtr>> behind_rejected_;
   std::vector<RequestPtr> awaiting_input_;
   std::unordered_map<Ticket, RequestPtr> negotiating_;
   std::unordered_map<OperationId, Decided> decided_;
+  Escrow escrow_;
   std::vector<RequestPtr> ended_;
   std::unordered_map<OperationId, StartedEarly> started_early_;
 
@@ -141,12 +185,17 @@ class Engine : private Transport::Listener, private Executor::Listener {
 
   RequestPtr join_;
   bool join_announced_ = false;
+  uint64_t join_order_ = Joined::kJustNow;
+  uint64_t reunion_in_escrow_ = 0;  // While it is unfinished.
+  OperationId last_own_operation_ = 0;
 
   Ticket last_ticket_ = kNoTicket;
   std::unordered_map<SetId, uint64_t> unnamed_calls_;
   Time now_;
   State state_ = State::kRunning;
-  std::string end_reason_;
+  bool is_leaving_ = false;
+  std::string end_reason_;  // Empty until the job is known to end.
+  std::optional<Failure> failure_;
   std::vector<Tensor> tensors_;
 };
 

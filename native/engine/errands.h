@@ -1,7 +1,8 @@
-// What the planner, which is Python on rank 0, asks of the coordinator. If the job ends before an
-// errand is done, its promise is broken.
+// What the planner, which is Python on its rank, asks of the coordinator. If the epoch ends before
+// an errand is done, its promise is broken.
 #pragma once
 
+#include <algorithm>
 #include <future>
 #include <utility>
 #include <variant>
@@ -22,6 +23,13 @@ struct Survey {
   // No round begins later than this after the first.
   Duration budget{};
   std::promise<Findings> findings{};
+
+  bool stays_within(const Topology& job) const {
+    return std::ranges::all_of(rounds, [&](const Round& round) {
+      return std::ranges::all_of(
+          round, [&](auto pair) { return job.includes(pair.first) && job.includes(pair.second); });
+    });
+  }
 };
 
 // Takes the accounts, once they have an entry and this time has passed, or once the job has ended.

@@ -54,6 +54,7 @@ class Gateway {
     int local_rank = 0;
     int local_size = 0;
     int members = 0;
+    int live_members = 0;
     // Among the members, or -1.
     int index = -1;
   };

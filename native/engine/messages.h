@@ -1,11 +1,13 @@
 // What ranks say to each other in negotiation.
 //
 // Reports go up a tree and decisions come down it: from each rank, through its host's relay if it
-// shares a site with others, to the coordinator on rank 0. Each link keeps its order. The one tree
-// serves every process set, whether or not the relay's and the coordinator's ranks are in it.
+// shares a site with others, to the coordinator on the lowest rank. Each link keeps its order. The
+// one tree serves every process set, whether or not the relay's and the coordinator's ranks are in
+// it.
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -17,10 +19,11 @@
 #include "collectives/spec.h"
 #include "collectives/strategy.h"
 #include "common/clock.h"
+#include "common/topology.h"
 
 namespace adaptrain {
 
-inline constexpr int kCoordinatorRank = 0;
+inline int coordinator_of(const Topology& job) { return job.ranks().front(); }
 
 // A rank's or a relay's own number for a request. Decisions quote it in place of the name.
 using Ticket = uint64_t;
@@ -105,8 +108,12 @@ struct Completion {
 
 // A rank makes no more requests until all have joined.
 struct Joined {
+  static constexpr uint64_t kJustNow = std::numeric_limits<uint64_t>::max();
+
   int32_t rank = 0;
   bool retires = false;
+  // Ranks that say it again after a loss do so in any order, and give their last operation here.
+  uint64_t order = kJustNow;
 };
 
 struct Leave {

@@ -35,7 +35,7 @@ class PostOffice : public Mailer {
     if (topology_.weight(topology_.site()) > 1) {
       send(topology_.leader(topology_.site()), Role::kRelay, std::move(message));
     } else {
-      send(kCoordinatorRank, Role::kCoordinator, std::move(message));
+      send(coordinator_of(topology_), Role::kCoordinator, std::move(message));
     }
   }
 

@@ -21,11 +21,13 @@ Declaration declare_set(std::string_view label, std::vector<int32_t> ranks) {
 }
 
 const Topology& ProcessSets::add(const Declaration& declaration) {
+  std::vector<int> ranks = declaration.ranks;
+  std::erase_if(ranks, [&](int rank) { return !job_.includes(rank); });
   const auto known = subsets_.find(declaration.set);
   if (known == subsets_.end()) {
-    return subsets_.emplace(declaration.set, job_.subset(declaration.ranks)).first->second;
+    return subsets_.emplace(declaration.set, job_.subset(std::move(ranks))).first->second;
   }
-  if (known->second.ranks() != declaration.ranks) {
+  if (known->second.ranks() != ranks) {
     throw std::logic_error("Two process sets have the same id.");
   }
   return known->second;

@@ -12,10 +12,12 @@ namespace adaptrain {
 // Ranks that give the same label and members get the same id, with no need to talk.
 Declaration declare_set(std::string_view label, std::vector<int32_t> ranks);
 
-// The process sets that one rank has heard of. They stay where they are.
+// The process sets that one rank has heard of, without the ranks that are lost. They stay where
+// they are.
 class ProcessSets {
  public:
-  explicit ProcessSets(Topology job) : job_(std::move(job)) {}
+  ProcessSets(const Topology& job, std::vector<int> live_ranks)
+      : job_(job.subset(std::move(live_ranks))) {}
 
   const Topology& job() const { return job_; }
   const Topology& at(SetId set) const { return set == kGlobalSet ? job_ : subsets_.at(set); }

@@ -25,7 +25,7 @@ Relay::Relay(ProcessSets& sets, const Config& config, Mailer& mailer)
 
 void Relay::handle(Message& message, Time now) {
   const auto pass_up = [&](auto& report) {
-    mailer_.send(kCoordinatorRank, Role::kCoordinator, std::move(report));
+    mailer_.send(coordinator_of(sets_.job()), Role::kCoordinator, std::move(report));
   };
   const Handlers handlers{
       [&](Declaration& declaration) {
@@ -92,7 +92,7 @@ void Relay::report(Gathering gathering) {
     if (!gathering.agreed) add_claims(report.dispute, arrival, {arrival.rank});
   }
   reported_.emplace(report.ticket, std::move(kept));
-  mailer_.send(kCoordinatorRank, Role::kCoordinator, std::move(report));
+  mailer_.send(coordinator_of(sets_.job()), Role::kCoordinator, std::move(report));
   report_last_to_join();
 }
 
@@ -105,7 +105,7 @@ void Relay::on(Joined joined) {
     }
   }
   if (joined_.size() < members_of(kGlobalSet).size()) {
-    return mailer_.send(kCoordinatorRank, Role::kCoordinator, joined);
+    return mailer_.send(coordinator_of(sets_.job()), Role::kCoordinator, joined);
   }
   last_to_join_ = joined;
   report_last_to_join();
@@ -113,7 +113,7 @@ void Relay::on(Joined joined) {
 
 void Relay::report_last_to_join() {
   if (!last_to_join_ || !log_.empty()) return;
-  mailer_.send(kCoordinatorRank, Role::kCoordinator, *last_to_join_);
+  mailer_.send(coordinator_of(sets_.job()), Role::kCoordinator, *last_to_join_);
   last_to_join_.reset();
 }
 
@@ -178,7 +178,7 @@ void Relay::report_holdups(Time now) {
     if (open->spec().treatment.standby) continue;
     Holdup holdup{open->call(), {}, (now - open->began).count()};
     for (const Gathering::Entry& entry : open->entries) holdup.ranks.push_back(entry.arrival.rank);
-    mailer_.send(kCoordinatorRank, Role::kCoordinator, std::move(holdup));
+    mailer_.send(coordinator_of(sets_.job()), Role::kCoordinator, std::move(holdup));
   }
 }
 

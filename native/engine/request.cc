@@ -1,5 +1,6 @@
 #include "engine/request.h"
 
+#include <algorithm>
 #include <numeric>
 #include <span>
 #include <utility>
@@ -7,6 +8,21 @@
 #include "engine/complaints.h"
 
 namespace adaptrain {
+namespace {
+
+constexpr Conversion kPlainCopy{.from = DataType::kUint8, .to = DataType::kUint8};
+
+// `rows` has entries for each tensor and live member. The lost ones get zeros.
+std::vector<int64_t> with_lost_members(const std::vector<int64_t>& rows,
+                                       std::span<const int> members, const Topology& live) {
+  std::vector<int64_t> all;
+  for (auto next = rows.begin(); next != rows.end();) {
+    for (const int member : members) all.push_back(live.includes(member) ? *next++ : 0);
+  }
+  return all;
+}
+
+}  // namespace
 
 void Request::append_tensors(std::vector<Tensor>& tensors) {
   const Collective collective = spec().treatment.collective;
@@ -29,24 +45,75 @@ void Request::allocate_output(size_t tensor, size_t times, Device& device) {
   place.output_bytes = bytes;
 }
 
-void Request::prepare_outputs(const Topology& set, std::vector<int64_t> committed_rows,
-                              Device& device) {
+std::vector<int64_t> Request::extents_among(std::span<const int> members,
+                                            const Topology& live) const {
+  if (spec().treatment.collective != Collective::kAlltoall) return extents;
+  std::vector<int64_t> splits;
+  for (size_t place = 0; place < extents.size(); ++place) {
+    if (live.includes(members[place])) splits.push_back(extents[place]);
+  }
+  return splits;
+}
+
+void Request::prepare_outputs(std::span<const int> members, const Topology& live,
+                              std::vector<int64_t> committed_rows, Device& device) {
   const Treatment& treatment = spec().treatment;
-  const size_t members = set.size();
-  rows = std::move(committed_rows);
+  const auto size = static_cast<int>(members.size());
+  rows = size == live.size() ? std::move(committed_rows)
+                             : with_lost_members(committed_rows, members, live);
   for (size_t tensor = 0; tensor < spec().tensors(); ++tensor) {
     if (treatment.collective == Collective::kReducescatter) {
       const int64_t total = spec().shape_of(tensor).front();
-      for (int member = 0; member < set.size(); ++member) {
-        rows.push_back(share_of_rows(total, set.size(), member));
+      for (int member = 0; member < size; ++member) {
+        rows.push_back(share_of_rows(total, size, member));
       }
     } else if (is_ragged(treatment.collective) && !stands_in) {
-      const auto parts = std::span(rows).subspan(tensor * members, members);
+      const auto parts = std::span(rows).subspan(tensor * members.size(), members.size());
       allocate_output(tensor, std::accumulate(parts.begin(), parts.end(), int64_t{0}), device);
     } else if (stands_in && treatment.op == ReduceOp::kAdasum) {
       allocate_output(tensor, 1, device);
     }
   }
+}
+
+bool Request::back_up_more(int own_rank, Device& device) {
+  constexpr size_t kMostAtOnce = size_t{8} << 20U;
+  const Treatment& treatment = spec().treatment;
+  if (has_rows(treatment.collective) || !spec().rejection.empty()) return false;
+  if (treatment.collective == Collective::kBroadcast && treatment.root == own_rank) return false;
+  size_t room = kMostAtOnce;
+  for (size_t tensor = 0; tensor < spec().tensors() && room > 0; ++tensor) {
+    Memory& place = memory_of(tensor);
+    if (place.input == nullptr || place.input != place.output) continue;
+    const size_t bytes = spec().elements_of(tensor) * size_of(spec().type_of(tensor));
+    const size_t done = place.backed_up_bytes;
+    if (done == bytes) continue;
+    if (done == 0) place.backup = device.allocate_result(bytes);
+    const size_t more = std::min(bytes - done, room);
+    input_ready = device.convert(kPlainCopy, place.backup.get() + done, place.input + done, more);
+    place.backed_up_bytes += more;
+    room -= more;
+  }
+  return room < kMostAtOnce;
+}
+
+void Request::undo(Device& device) {
+  error.clear();
+  if (std::exchange(operation, 0) == 0) return;
+  for (size_t tensor = 0; tensor < spec().tensors(); ++tensor) {
+    Memory& place = memory_of(tensor);
+    if (place.backup) {
+      input_ready =
+          device.convert(kPlainCopy, place.output, place.backup.get(), place.backed_up_bytes);
+    } else if (place.allocated && is_ragged(spec().treatment.collective)) {
+      place = {place.input};
+    }
+  }
+}
+
+void Request::drop_backups() {
+  memory.backup.reset();
+  for (Memory& place : companions) place.backup.reset();
 }
 
 RequestPtr make_stand_in(const CallId& call, bool retired) {

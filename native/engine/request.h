@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ struct Memory {
   // A ragged collective's result goes to `output` if it has this size, and else to `allocated`.
   size_t output_bytes = 0;
   std::shared_ptr<std::byte> allocated{};
+  // A copy of an input that the result overwrites, in case the call has to be made again.
+  std::shared_ptr<std::byte> backup{};
+  size_t backed_up_bytes = 0;
 };
 
 // One call. Its memory belongs to the engine until the request has ended.
@@ -43,6 +47,8 @@ struct Request {
   std::vector<int64_t> rows;
   // Also once it is committed. It is the same on all ranks.
   OperationId operation = 0;
+  // The members that were lost before it ran.
+  std::vector<int> missed_by;
   int last_to_join = 0;
   // The call went on without this rank's input.
   bool left_out = false;
@@ -57,8 +63,18 @@ struct Request {
   void append_tensors(std::vector<Tensor>& tensors);
   // Unless the caller's has the size of so many times the tensor, or its row.
   void allocate_output(size_t tensor, size_t times, Device& device);
-  // Sets `rows`, and allocates the outputs that the caller could not.
-  void prepare_outputs(const Topology& set, std::vector<int64_t> committed_rows, Device& device);
+  // Its extents for the `live` ones among its set's members.
+  std::vector<int64_t> extents_among(std::span<const int> members, const Topology& live) const;
+  // Sets `rows` from those of the live members, and allocates the outputs that the caller could
+  // not.
+  void prepare_outputs(std::span<const int> members, const Topology& live,
+                       std::vector<int64_t> committed_rows, Device& device);
+
+  // Copies a little more, so that heartbeats go on meanwhile. Returns false once all is copied.
+  bool back_up_more(int own_rank, Device& device);
+  // Puts it back as it was before any decision.
+  void undo(Device& device);
+  void drop_backups();
 };
 
 using RequestPtr = std::shared_ptr<Request>;

@@ -14,9 +14,7 @@ void require(bool condition, const char* complaint) {
 }
 
 void check_root(const Topology& set, const Treatment& treatment) {
-  const bool has_root =
-      treatment.collective == Collective::kBroadcast || treatment.collective == Collective::kReduce;
-  if (!has_root || set.includes(treatment.root)) return;
+  if (!has_root(treatment.collective) || set.includes(treatment.root)) return;
   throw std::invalid_argument("root_rank is " + std::to_string(treatment.root) +
                               ", but the call is among " + name_ranks(set.ranks()) + ".");
 }

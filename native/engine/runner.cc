@@ -36,7 +36,7 @@ void Runner::Alarm::sleep(Time until, int or_readable) const {
 
 Runner::Runner(Engine& engine, Duration spin)
     : engine_(engine),
-      yielder_(engine.topology().rank() != kCoordinatorRank),
+      yielder_(engine.topology().rank() != 0),
       spin_(spin),
       background_(start_background_thread([this] { run_in_background(); })) {}
 
@@ -47,6 +47,7 @@ Runner::~Runner() {
     wake_background();
   }
   background_.join();
+  failures_->close();
   for (const RequestPtr& request : awaiting_on_end_) {
     request->error = title_of(request->description, request->sequence) +
                      " cannot finish: this rank has shut down.";
@@ -54,10 +55,31 @@ Runner::~Runner() {
   }
 }
 
-void Runner::declare(Declaration declaration) {
+void Runner::order(std::function<void()> action) {
   const std::scoped_lock lock(mutex_);
-  declarations_.push_back(std::move(declaration));
+  orders_.push_back(std::move(action));
   wake_driver(false);
+}
+
+void Runner::declare(Declaration declaration) {
+  order([this, declaration = std::move(declaration)] { engine_.declare(declaration); });
+}
+
+void Runner::settle(std::map<int, Standing> survivors) {
+  failures_->clear_standing();
+  order([this, survivors = std::move(survivors)] { engine_.settle(survivors); });
+}
+
+void Runner::resume(std::shared_ptr<Transport> transport) {
+  failures_->post(std::nullopt);
+  order([this, transport = std::move(transport)] {
+    later_transport_ = transport;
+    engine_.resume(*transport);
+  });
+}
+
+void Runner::give_up(std::string reason) {
+  order([this, reason = std::move(reason)] { engine_.give_up(reason); });
 }
 
 void Runner::send(Errand errand) {
@@ -228,22 +250,25 @@ bool Runner::step(Time now) {
     has_news_ = false;
     taken_.swap(inbox_);
     const bool leaves = std::exchange(leave_wanted_, false);
-    std::vector<Declaration> declarations = std::exchange(declarations_, {});
+    const std::vector<std::function<void()>> orders = std::exchange(orders_, {});
     std::vector<Errand> errands = std::exchange(errands_, {});
     lock.unlock();
+    for (const auto& action : orders) action();
     for (Errand& errand : errands) engine_.run(std::move(errand), now);
-    for (Declaration& declaration : declarations) engine_.declare(std::move(declaration));
     for (RequestPtr& request : taken_) engine_.submit(std::move(request));
     taken_.clear();
     if (leaves) engine_.leave();
   }
   const bool progressed = engine_.step(now);
-  if (engine_.ended_requests().empty() && engine_.over() == over_) return progressed;
+  if (engine_.ended_requests().empty() && engine_.over() == over_ && !engine_.has_failure())
+    return progressed;
   publish_endings();
   return true;
 }
 
 void Runner::publish_endings() {
+  if (engine_.has_failure()) failures_->post(engine_.take_failure());
+  if (engine_.over()) failures_->close();
   std::unique_lock lock(mutex_);
   state_ = engine_.state();
   for (const RequestPtr& request : engine_.ended_requests()) {
@@ -257,7 +282,7 @@ void Runner::publish_endings() {
   if (waiting_callers_ > 0) changed_.notify_all();
   lock.unlock();
   for (const RequestPtr& request : to_tell_) {
-    std::exchange(request->on_end, nullptr)(*request, engine_.state() != Engine::State::kRunning);
+    std::exchange(request->on_end, nullptr)(*request, !Engine::goes_on(engine_.state()));
   }
   to_tell_.clear();
 }

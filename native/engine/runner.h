@@ -2,6 +2,8 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <unordered_set>
@@ -38,6 +40,13 @@ class Runner {
   bool wait(const Request& request, Duration patience) { return wait_for(request.ended, patience); }
   bool leave(Duration patience);
 
+  // It holds a failure before any request ends because of it, and until `resume`.
+  const std::shared_ptr<FailureNotice>& failures() const { return failures_; }
+  // As the engine's. The runner keeps the transport for as long as it is in use.
+  void settle(std::map<int, Standing> survivors);
+  void resume(std::shared_ptr<Transport> transport);
+  void give_up(std::string reason);
+
   // As of the last request that ended.
   Engine::State state() const { return state_.load(); }
 
@@ -69,6 +78,7 @@ class Runner {
   Time drive_in_background();
   bool step(Time now);
   void publish_endings();
+  void order(std::function<void()> action);
   // These two need the mutex.
   void wake_driver(bool caller_comes);
   void wake_background();
@@ -78,7 +88,9 @@ class Runner {
   std::vector<RequestPtr> taken_;
   std::vector<RequestPtr> to_tell_;
   Yielder yielder_;
+  std::shared_ptr<Transport> later_transport_;
 
+  std::shared_ptr<FailureNotice> failures_ = std::make_shared<FailureNotice>();
   Duration spin_;
   Alarm background_alarm_;
   Alarm caller_alarm_;
@@ -86,7 +98,7 @@ class Runner {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<RequestPtr> inbox_;
-  std::vector<Declaration> declarations_;
+  std::vector<std::function<void()>> orders_;
   std::vector<Errand> errands_;
   std::unordered_set<CallKey, CallKey::Hash> names_in_flight_;
   std::unordered_set<RequestPtr> awaiting_on_end_;

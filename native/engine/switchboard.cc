@@ -51,6 +51,7 @@ void Switchboard::connect(Runner& runner, const Topology& job) {
   runner_ = &runner;
   was_cut_short_ = false;
   sets_.clear();
+  lost_.clear();
   sets_.emplace(0, Set{job, kGlobalSet});
 }
 
@@ -70,6 +71,11 @@ void Switchboard::add_set(int64_t process_set_id, std::vector<int> ranks, std::o
 void Switchboard::remove_set(int64_t process_set_id) {
   const auto lock = lock_if_usable();
   sets_.erase(process_set_id);
+}
+
+void Switchboard::note_lost(int rank) {
+  const auto lock = lock_if_usable();
+  lost_.push_back(rank);
 }
 
 void Switchboard::start(Call call, Receiver receiver) {
@@ -108,11 +114,13 @@ Gateway::Place Switchboard::locate(int64_t process_set_id) {
     const Topology& set = find(process_set_id).topology;
     const int rank = set.rank();
     const std::vector<int> neighbours = set.ranks_on_host(set.host_of(rank));
+    const auto lost = std::ranges::count_if(lost_, [&](int one) { return set.includes(one); });
     return {
         .rank = rank,
         .local_rank = static_cast<int>(std::ranges::find(neighbours, rank) - neighbours.begin()),
         .local_size = static_cast<int>(neighbours.size()),
         .members = set.size(),
+        .live_members = set.size() - static_cast<int>(lost),
         .index = set.includes(rank) ? set.index_of(rank) : -1};
   } catch (const std::exception& error) {
     return {error.what()};

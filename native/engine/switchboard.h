@@ -31,6 +31,7 @@ class Switchboard final : public Gateway {
   // Only members know a set's id in the engine.
   void add_set(int64_t process_set_id, std::vector<int> ranks, std::optional<SetId> id);
   void remove_set(int64_t process_set_id);
+  void note_lost(int rank);
 
   void start(Call call, Receiver receiver) override;
   Outcome run(Call call) override;
@@ -55,6 +56,7 @@ class Switchboard final : public Gateway {
   std::mutex mutex_;
   Runner* runner_ = nullptr;
   std::unordered_map<int64_t, Set> sets_;
+  std::vector<int> lost_;
 
   // A framework may run the rest of its graph in a receiver, which would stop the heartbeats if
   // the engine's thread called it. So a courier does.

@@ -225,10 +225,7 @@ class CollectiveKernel {
   }
 
   void deliver(Context* context, std::vector<Shape> ragged, Gateway::Outcome& outcome) const {
-    if (outcome.fault != Gateway::Fault::kNone) {
-      const bool advises = outcome.fault == Gateway::Fault::kRefused && !advice_.empty();
-      throw Failure(code_of(outcome.fault), outcome.message + (advises ? " " + advice_ : ""));
-    }
+    check_outcome(outcome, advice_);
     *allocate<uint64_t>(context, kSerial, {}) = outcome.serial;
     const std::span<const int64_t> rows = outcome.rows;
     std::ranges::copy(rows, allocate<int64_t>(context, kRows, {std::ssize(rows)}));
@@ -260,9 +257,7 @@ struct JoinKernel {
   static void compute(Context* context, const Finish& done) {
     gateway.load()->start({{}, {Collective::kJoin}}, [=](const Gateway::Outcome& outcome) {
       finish_after(context, done, [&] {
-        if (const Code code = code_of(outcome.fault); code != kOk) {
-          throw Failure(code, outcome.message);
-        }
+        check_outcome(outcome);
         *allocate<int32_t>(context, 0, {}) = outcome.last_to_join;
       });
     });
@@ -312,11 +307,21 @@ void register_kernel(const char* op) {
 
 }  // namespace
 
+void check_outcome(const Gateway::Outcome& outcome, const std::string& advice) {
+  if (outcome.fault == Gateway::Fault::kNone) return;
+  std::string message = outcome.message;
+  // TensorFlow has one class for this and for other errors, so elastic.run() goes by the words.
+  if (outcome.fault == Gateway::Fault::kJobEnded) message.insert(0, "HorovodInternalError: ");
+  if (outcome.fault == Gateway::Fault::kRefused && !advice.empty()) message += " " + advice;
+  throw Failure(code_of(outcome.fault), message);
+}
+
 int32_t answer(int64_t question, int64_t process_set_id) {
   const Gateway::Place place = gateway.load()->locate(process_set_id);
   if (!place.fault.empty()) throw Failure(kInvalidArgument, place.fault);
-  const std::array answers{place.rank,       place.members,           place.local_rank,
-                           place.local_size, place.index < 0 ? 0 : 1, place.index};
+  const std::array answers{place.rank,        place.members,           place.local_rank,
+                           place.local_size,  place.index < 0 ? 0 : 1, place.index,
+                           place.live_members};
   return answers.at(question);
 }
 

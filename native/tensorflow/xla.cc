@@ -149,7 +149,7 @@ void reduce_or_broadcast(const Frame& frame) {
   }
   *static_cast<float*>(frame.results.at(0).data) = 0;
   const Gateway::Outcome outcome = gateway.load()->run(std::move(call));
-  if (const Code code = code_of(outcome.fault); code != kOk) throw Failure(code, outcome.message);
+  check_outcome(outcome);
   *static_cast<uint64_t*>(frame.results.at(1).data) = outcome.serial;
 }
 

@@ -8,9 +8,14 @@
 namespace adaptrain {
 namespace {
 
+constexpr int kHeartbeatsPerTimeout = 10;
+
 // Silence is counted in this rank's own ticks and not by the clock, so a job that was suspended
 // as a whole does not take itself for dead when it resumes.
-constexpr int kTicksPerTimeout = 10;
+int ticks_in(Duration timeout) {
+  constexpr Duration kLongestTick = std::chrono::milliseconds(400);
+  return std::max(kHeartbeatsPerTimeout, static_cast<int>(timeout / kLongestTick));
+}
 
 void check_size(size_t bytes) {
   if (bytes > Transport::kMaxTransferBytes) throw std::length_error("A transfer is too large.");
@@ -30,8 +35,9 @@ LinkTransport::LinkTransport(Topology topology, std::unique_ptr<Watcher> watcher
                              const std::optional<MpiBinding>& mpi)
     : topology_(std::move(topology)),
       watcher_(std::move(watcher)),
-      index_of_rank_(topology_.size(), links.size()),
-      failure_timeout_(failure_timeout) {
+      index_of_rank_(topology_.ranks().back() + 1, links.size()),
+      failure_timeout_(failure_timeout),
+      ticks_per_timeout_(ticks_in(failure_timeout)) {
   peers_.reserve(links.size());
   for (Link& link : links) {
     index_of_rank_.at(link.peer) = peers_.size();
@@ -90,7 +96,7 @@ bool LinkTransport::poll(Time now, Listener& listener) {
   const bool mpi_progressed = mpi_ && mpi_->progress(listener);
   if (mpi_progressed || mpi_was_idle) last_mpi_progress_ = now;
   if (ticks) {
-    next_tick_ = now + failure_timeout_ / kTicksPerTimeout;
+    next_tick_ = now + failure_timeout_ / ticks_per_timeout_;
     tick();
   }
   return progressed || mpi_progressed;
@@ -167,16 +173,26 @@ void LinkTransport::handle_eager(Peer& peer, Bytes body, Listener& listener) {
 }
 
 void LinkTransport::tick() {
+  const bool beats = --ticks_until_heartbeat_ <= 0;
+  if (beats) ticks_until_heartbeat_ = ticks_per_timeout_ / kHeartbeatsPerTimeout;
   for (Peer& peer : peers_) {
     if (peer.gone || (closing_ && peer.said_goodbye)) continue;
-    if (++peer.silent_ticks > kTicksPerTimeout) {
+    if (++peer.silent_ticks > ticks_per_timeout_) {
       throw JobFailure(topology_.describe(peer.rank) + " has been silent for " +
                        std::to_string(std::lround(to_seconds(failure_timeout_))) +
                        " s: it is frozen or cut off. ADAPTRAIN_FAILURE_TIMEOUT_SECONDS sets how "
                        "long to wait.");
     }
-    peer.control.write(FrameKind::kHeartbeat);
+    if (beats) peer.control.write(FrameKind::kHeartbeat);
   }
+}
+
+std::vector<int> LinkTransport::silent_peers() const {
+  std::vector<int> ranks;
+  for (const Peer& peer : peers_) {
+    if (!peer.gone && peer.silent_ticks > ticks_per_timeout_ / 2) ranks.push_back(peer.rank);
+  }
+  return ranks;
 }
 
 bool LinkTransport::flush() {

@@ -36,6 +36,8 @@ class LinkTransport : public Transport {
   Time prepare_to_sleep(Time now) override;
   int descriptor() const override { return watcher_->descriptor(); }
 
+  std::vector<int> silent_peers() const override;
+
   void close() override;
   bool closed() const override;
   void abort(const std::string& reason) override;
@@ -100,6 +102,8 @@ class LinkTransport : public Transport {
   std::vector<Arrived> arrived_;
 
   Duration failure_timeout_;
+  int ticks_per_timeout_;
+  int ticks_until_heartbeat_ = 0;
   Time next_tick_;
   bool closing_ = false;
   bool aborted_ = false;

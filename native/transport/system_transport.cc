@@ -84,7 +84,8 @@ class SystemWatcher : public Watcher {
 std::unique_ptr<Transport> make_system_transport(const Topology& topology,
                                                  const Connections& connections,
                                                  Duration failure_timeout) {
-  const std::vector<int> local_ranks = topology.ranks_on_host(topology.host_of(topology.rank()));
+  std::vector<int> local_ranks = topology.ranks_on_host(topology.host_of(topology.rank()));
+  std::erase_if(local_ranks, [&](int rank) { return !topology.includes(rank); });
   const auto index_of = [&](int rank) {
     return static_cast<size_t>(std::ranges::find(local_ranks, rank) - local_ranks.begin());
   };

@@ -3,19 +3,19 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "common/bytes.h"
 #include "common/clock.h"
 
 namespace adaptrain {
 
-// Pairs a send with a receive. Between two ranks, a tag is used once in each direction.
+// Pairs a send with a receive. Between two ranks, a tag is used once in each direction. Each
+// epoch has its own transport.
 struct Tag {
   uint64_t operation = 0;
   uint32_t slice = 0;
   uint32_t phase = 0;
-  uint32_t epoch = 0;
-  uint32_t process_set = 0;
 
   bool operator==(const Tag&) const = default;
 };
@@ -64,6 +64,9 @@ class Transport {
   // Asks peers to make `descriptor` readable when they send. Returns when to poll at the latest.
   virtual Time prepare_to_sleep(Time now) = 0;
   virtual int descriptor() const = 0;
+
+  // Those that have not been heard for half the failure timeout or more.
+  virtual std::vector<int> silent_peers() const { return {}; }
 
   // Says goodbye. Once `closed`, all peers have too, and leaving is no fault.
   virtual void close() = 0;

@@ -59,7 +59,8 @@ double reduce_element(const Treatment& treatment, const std::vector<Contribution
   return is_integer(treatment.type) ? std::trunc(mean) : mean;
 }
 
-Values reduction(const Treatment& treatment, const std::vector<Contribution>& members) {
+Values reduction(const Treatment& treatment, std::vector<Contribution> members) {
+  std::erase_if(members, [](const Contribution& member) { return member.lost; });
   const bool adapts = treatment.op == ReduceOp::kAdasum;
   Values result = adapts ? adasum(members) : Values(members.front().values.size());
   Values present;
@@ -89,11 +90,12 @@ Values reference_result(const Treatment& treatment, const std::vector<Contributi
                                                    : members[index].values;
     case Collective::kAllgather:
       for (const Contribution& member : members) {
-        if (!member.joined) append(result, member.values, 0, member.values.size());
+        if (!member.joined && !member.lost) append(result, member.values, 0, member.values.size());
       }
       return result;
     case Collective::kAlltoall:
       for (const Contribution& member : members) {
+        if (member.lost) continue;
         const auto before = std::span(member.splits).first(index);
         append(result, member.values,
                std::accumulate(before.begin(), before.end(), int64_t{0}) * width,

@@ -16,6 +16,7 @@ struct Contribution {
   bool joined = false;
   Values values;
   std::vector<int64_t> splits;
+  bool lost = false;
 };
 
 // The result on the member at `index`. A row has `width` elements.

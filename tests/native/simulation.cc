@@ -5,14 +5,14 @@
 namespace adaptrain::test {
 
 Simulation::Simulation(const std::vector<int>& host_of_rank, Config config, uint64_t seed,
-                       bool late_devices)
+                       bool late_devices, Duration failure_timeout)
     : network_(host_of_rank, seed), ranks_(host_of_rank.size()) {
   config.write_log = [this](LogLevel /*level*/, const std::string& text) {
     warnings_.push_back(text);
   };
   for (int index = 0; index < size(); ++index) {
     Rank& one = rank(index);
-    one.transport = network_.connect(index, kFailureTimeout);
+    one.transport = network_.connect(index, failure_timeout);
     one.device = std::make_unique<SimulatedDevice>(late_devices, seed + index);
     one.engine = std::make_unique<Engine>(topology_of(index, host_of_rank), config, *one.transport,
                                           *one.device);
@@ -36,6 +36,11 @@ void Simulation::submit(int index, const RequestPtr& request) {
   rank(index).engine->submit(request);
 }
 
+void Simulation::run(Errand errand) {
+  // While ranks regroup, it may not be known who coordinates.
+  if (dropped_.empty()) rank(0).engine->run(std::move(errand), network_.now());
+}
+
 void Simulation::kill(int index) {
   rank(index).frozen = true;
   network_.disconnect(index);
@@ -54,7 +59,8 @@ void Simulation::finish() {
   size_t next = 0;
   run_until([&] {
     while (next < submitted_.size() &&
-           (submitted_[next].second->ended || rank(submitted_[next].first).frozen)) {
+           (submitted_[next].second->ended || rank(submitted_[next].first).frozen ||
+            dropped_.contains(submitted_[next].first))) {
       ++next;
     }
     return next == submitted_.size();
@@ -63,8 +69,10 @@ void Simulation::finish() {
 
 void Simulation::leave_and_stop(int index) {
   rank(index).engine->leave();
-  for (const Rank& one : ranks_) {
-    run_until([&] { return one.engine->state() == Engine::State::kStopped; });
+  for (int other = 0; other < size(); ++other) {
+    run_until([&] {
+      return dropped_.contains(other) || rank(other).engine->state() == Engine::State::kStopped;
+    });
   }
 }
 
@@ -91,7 +99,7 @@ bool Simulation::step_all() {
       progressed = true;
     }
   }
-  return progressed;
+  return (overseer_ && overseer_()) || progressed;
 }
 
 }  // namespace adaptrain::test

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <any>
 #include <deque>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -27,16 +29,25 @@ class Simulation {
   };
 
   explicit Simulation(const std::vector<int>& host_of_rank, Config config = {}, uint64_t seed = 0,
-                      bool late_devices = false);
+                      bool late_devices = false, Duration failure_timeout = kFailureTimeout);
 
   // The input gets its values only when the rank's device gets round to it.
   Call& submit(int index, const std::string& name, const Treatment& treatment,
                const std::vector<double>& values, bool in_place = true);
   // Submits the caller's own request.
   void submit(int index, const RequestPtr& request);
-  void run(Errand errand) { rank(0).engine->run(std::move(errand), network_.now()); }
+  void run(Errand errand);
   void before_each_submission(std::function<void()> action) { meddler_ = std::move(action); }
   void kill(int index);
+  // The rank is no longer waited for.
+  void drop(int index) { dropped_.insert(index); }
+  const std::set<int>& dropped() const { return dropped_; }
+  // The action returns whether it did anything.
+  void after_each_step(std::function<bool()> action) { overseer_ = std::move(action); }
+  template <typename T>
+  T& keep(T value) {
+    return kept_.emplace_back().emplace<T>(std::move(value));
+  }
 
   void run_for(Duration duration);
   // Fails the test if that takes a virtual minute.
@@ -56,11 +67,14 @@ class Simulation {
   bool step_all();
 
   VirtualNetwork network_;
+  std::deque<std::any> kept_;
   std::deque<Call> calls_;
   std::vector<std::pair<int, RequestPtr>> submitted_;
   std::vector<Rank> ranks_;
   std::vector<std::string> warnings_;
+  std::set<int> dropped_;
   std::function<void()> meddler_;
+  std::function<bool()> overseer_;
 };
 
 }  // namespace adaptrain::test

@@ -123,7 +123,7 @@ TEST_CASE_TEMPLATE("transfers match by tag, whichever side comes first", Medium,
   dice.shuffle(actions);
   for (const int action : actions) {
     const auto index = static_cast<uint32_t>(action / 2);
-    const Tag tag{index % 2, index / 2 % 2, index / 4 % 2, index / 8 % 2, index / 16};
+    const Tag tag{index % 2, index / 2 % 2, index / 4};
     if (action % 2 == 0) {
       pair.first.transport->send(1, tag, data[index], index,
                                  index % 2 == 0 ? Store::kCached : Store::kStreamed);

@@ -37,22 +37,34 @@ struct VirtualNetwork::Wire {
 
 class VirtualNetwork::End : public Pipe {
  public:
-  End(VirtualNetwork& network, int rank, int peer, Wire& outgoing, Wire& incoming)
-      : network_(network), rank_(rank), peer_(peer), outgoing_(outgoing), incoming_(incoming) {}
+  End(VirtualNetwork& network, int rank, int peer, bool bulk, Wire& outgoing, Wire& incoming)
+      : network_(network),
+        rank_(rank),
+        peer_(peer),
+        bulk_(bulk),
+        outgoing_(outgoing),
+        incoming_(incoming) {}
 
   size_t write(Bytes first, Bytes second) override {
+    Bytes offered = first.empty() ? second : first;
+    if (network_.meddler_ && outgoing_.bytes < kSocketBufferBytes && is_open()) {
+      if (left_of_frame_ == 0) network_.meddler_();
+      if (!bulk_) offered = rest_of_frame(offered);
+    }
+    if (network_.is_cut(rank_, peer_)) return 0;
     if (outgoing_.closed) throw LinkBroken("its connection closed");
-    const Bytes offered = first.empty() ? second : first;
     const size_t room = std::min(kSocketBufferBytes - outgoing_.bytes, kPacketBytes);
     const Bytes taken = offered.first(network_.portion(std::min(offered.size(), room)));
     if (taken.empty()) return 0;
     const Time arrival = network_.schedule(rank_, peer_, taken.size());
     outgoing_.packets.push_back({arrival, {taken.begin(), taken.end()}});
     outgoing_.bytes += taken.size();
+    left_of_frame_ -= std::min(left_of_frame_, taken.size());
     return taken.size();
   }
 
   size_t read(MutableBytes destination) override {
+    if (network_.is_cut(rank_, peer_)) return 0;
     if (incoming_.packets.empty() && incoming_.closed) throw LinkBroken("its connection closed");
     if (incoming_.packets.empty() || incoming_.packets.front().arrival > network_.now()) return 0;
     std::vector<std::byte>& data = incoming_.packets.front().data;
@@ -65,9 +77,21 @@ class VirtualNetwork::End : public Pipe {
   }
 
  private:
+  bool is_open() const { return !outgoing_.closed && !network_.is_cut(rank_, peer_); }
+
+  Bytes rest_of_frame(Bytes offered) {
+    if (left_of_frame_ == 0) {
+      Bytes header = offered.subspan(sizeof(uint32_t));
+      left_of_frame_ = (2 * sizeof(uint32_t)) + take<uint32_t>(header);
+    }
+    return offered.first(left_of_frame_);
+  }
+
   VirtualNetwork& network_;
   int rank_;
   int peer_;
+  bool bulk_;
+  size_t left_of_frame_ = 0;
   Wire& outgoing_;
   Wire& incoming_;
 };
@@ -75,12 +99,25 @@ class VirtualNetwork::End : public Pipe {
 VirtualNetwork::VirtualNetwork(std::vector<int> host_of_rank, uint64_t seed)
     : host_of_rank_(std::move(host_of_rank)), erratic_(seed != 0), dice_(seed) {
   for (const int host : host_of_rank_) hosts_[host] = {};
+  members_ = topology_of(0, host_of_rank_).ranks();
+}
+
+void VirtualNetwork::begin_epoch(std::vector<int> ranks) {
+  members_ = std::move(ranks);
+  ++epoch_;
+  for (const int rank : members_) epoch_of_rank_[rank] = epoch_;
+  for (const int rank : members_) {
+    for (const int peer : members_) {
+      for (const bool bulk : {false, true})
+        wires_[{rank, peer, bulk, epoch_}] = std::make_shared<Wire>();
+    }
+  }
 }
 
 std::unique_ptr<Transport> VirtualNetwork::connect(int rank, Duration failure_timeout) {
-  const Topology topology = topology_of(rank, host_of_rank_);
+  const Topology topology = topology_of(rank, host_of_rank_).subset(members_);
   std::vector<Link> links;
-  for (int peer = 0; peer < topology.size(); ++peer) {
+  for (const int peer : members_) {
     const bool both_lead = topology.leads() && topology.position_of(peer) == 0;
     const bool is_near = both_lead || topology.site_of(peer) == topology.site();
     if (peer != rank && (is_near || topology.size() <= kLargestMesh)) {
@@ -94,14 +131,15 @@ std::unique_ptr<Transport> VirtualNetwork::connect(int rank, Duration failure_ti
 
 std::unique_ptr<VirtualNetwork::End> VirtualNetwork::open(int rank, int peer, bool bulk) {
   const auto wire = [&](int from, int to) -> Wire& {
-    return *wires_.try_emplace({from, to, bulk}, std::make_shared<Wire>()).first->second;
+    return *wires_.try_emplace({from, to, bulk, epoch_}, std::make_shared<Wire>()).first->second;
   };
-  return std::make_unique<End>(*this, rank, peer, wire(rank, peer), wire(peer, rank));
+  return std::make_unique<End>(*this, rank, peer, bulk, wire(rank, peer), wire(peer, rank));
 }
 
 void VirtualNetwork::disconnect(int rank) {
   for (const auto& [ends, wire] : wires_) {
-    wire->closed |= std::get<0>(ends) == rank || std::get<1>(ends) == rank;
+    const auto [from, to, bulk, epoch] = ends;
+    wire->closed |= (from == rank || to == rank) && epoch == epoch_of_rank_[rank];
   }
 }
 

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "bindings/session.h"
+
+namespace adaptrain {
+
+// What Python needs to learn of a lost rank, and to go on without it.
+void define_recovery(nanobind::module_& module, nanobind::class_<Session>& session_class);
+
+}  // namespace adaptrain
