@@ -6,6 +6,7 @@ any would wait for the straggler. So what else ranks must tell each other travel
 beside the gradients.
 """
 
+import functools
 import gc
 import math
 import warnings
@@ -19,11 +20,12 @@ import numpy as np
 from adaptrain._arrays import arrays
 from adaptrain._errors import HorovodInternalError
 from adaptrain._flat import Flat, Memory, Slot
-from adaptrain._native import ALLREDUCE, Treatment
+from adaptrain._losses import missed_by
+from adaptrain._native import ALLREDUCE, Session, Treatment
 from adaptrain._process_sets import engine_id
 from adaptrain._recipe import Recipe
 from adaptrain._reduce_ops import Average, Sum
-from adaptrain._runtime import at_shutdown, rank, session
+from adaptrain._runtime import at_shutdown, mode, rank, session
 
 SPARSE_REFUSAL = "defer_stragglers cannot keep a gradient sparse. Pass sparse_as_dense=True."
 _OUT_OF_STEP = (
@@ -36,6 +38,8 @@ _OUT_OF_STEP = (
 _in_use: weakref.WeakSet["Deferral"] = weakref.WeakSet()
 # The tokens of those that keep a gradient. An optimizer may be long gone at shutdown.
 _keepers: set[object] = set()
+# Those that have made a call since the engine last started. None until there is one.
+_started: weakref.WeakSet["Deferral"] | None = None
 
 
 class Deferral:
@@ -43,20 +47,23 @@ class Deferral:
 
     def __init__(self, name: str, recipe: Recipe, memory: Memory) -> None:
         self._name, self._recipe, self._memory = name, recipe, memory
+        self._token = object()
+        self._has_warned_of_drift = False
+        self.start_afresh()
+        _in_use.add(self)
+
+    def start_afresh(self) -> None:
+        """Makes it like a newcomer's, which has taken no step and keeps nothing."""
         self.steps = 0
         # Counts of the steps since the last flush.
         self._begun = self._applied = self._applied_before = 0
-        self._token = object()
-        self._watched_session: object = None
-        self._has_warned_of_drift = False
         self.slots: Sequence[Slot] = []
         self._outline = 0
-        self._result = Flat([], memory)
+        self._result = Flat([], self._memory)
         # Contributions alternate between two, so that what was kept outlasts the next step.
         self._contributions: list[Flat] = []
         self._kept: Flat | None = None
         self._kept_before: Flat | None = None
-        _in_use.add(self)
 
     def reduce(
         self,
@@ -71,6 +78,7 @@ class Deferral:
         `fingerprint` is a number that replicas have in common.
         """
         _in_use.add(self)
+        _end_with_the_engine(self)
         self._arrange(slots)
         self._kept_before, self._applied_before = self._kept, self._applied
         own = self._contribution(gradients, loss_scale or 1.0)
@@ -151,6 +159,7 @@ class Deferral:
         # Only the first one's dtype is summed while ranks wait.
         group = [*sorted(routes, key=lambda route: -math.prod(route.shape)), tally]
         handle = session().start_group(group, [one.entry() for one in group], name, treatment, [])
+        lost = missed_by(handle)
         is_left_out = session().finish_deferrable(handle)
         contributors, outlines, fingerprints, *holders = tally.result.tolist()
         if outlines != contributors * self._outline:
@@ -161,10 +170,13 @@ class Deferral:
         for route, (_, context), target in zip(routes, packed, result.buffers, strict=True):
             if (total := recipe.compression.decompress(route.result, context)) is not target:
                 self._memory.copy([target], [total])
-        # By all ranks, so that a gradient has the same weight whenever it arrives.
+        # By the late ranks too, so that a gradient has the same weight whenever it arrives.
         if recipe.op == Average:
-            result.divide(recipe.size / recipe.gradient_predivide_factor)
-        result.present = list(map(bool, holders))
+            result.divide((recipe.size - len(lost)) / recipe.gradient_predivide_factor)
+        # If all who were on time are lost, the last step's variables get zeros. Neither GradScaler
+        # nor Keras would take a step with no gradient at all.
+        if contributors:
+            result.present = list(map(bool, holders))
         return is_left_out, fingerprints == contributors * fingerprint
 
     def _can_travel(self, flat: Flat) -> bool:
@@ -177,11 +189,8 @@ class Deferral:
         self._kept = flat if flat is not None and any(flat.present) else None
         if self._kept is None:
             _keepers.discard(self._token)
-            return
-        _keepers.add(self._token)
-        if self._watched_session is not session():
-            self._watched_session, own_rank = session(), rank()
-            at_shutdown(lambda: _warn_of_loss(own_rank))
+        else:
+            _keepers.add(self._token)
 
     def _warn_of_drift(self) -> None:
         if not self._has_warned_of_drift:
@@ -195,12 +204,27 @@ class Deferral:
             )
 
 
-def _warn_of_loss(own_rank: int) -> None:
-    if _keepers:
-        _keepers.clear()
+def _end_with_the_engine(deferral: Deferral) -> None:
+    global _started
+    if _started is None:
+        at_shutdown(functools.partial(_end_all, session(), rank()))
+        _started = weakref.WeakSet()
+    _started.add(deferral)
+
+
+def _end_all(ended: Session, own_rank: int) -> None:
+    global _started
+    for deferral in list(_started or ()):
+        deferral.start_afresh()
+    _started, was_kept = None, bool(_keepers)
+    _keepers.clear()
+    is_elastic = mode() == "elastic"
+    # After a failure an elastic job goes back to its last commit, and the step is taken again.
+    if was_kept and not (is_elastic and ended.failure()):
+        when = "before each commit, and at the end" if is_elastic else "at the end of training"
         warnings.warn(
             f"Rank {own_rank} was late for the last step, and its gradient was never applied. "
-            "With defer_stragglers, call optimizer.flush() on all ranks at the end of training.",
+            f"With defer_stragglers, call optimizer.flush() on all ranks {when}.",
             RuntimeWarning,
             stacklevel=2,
         )

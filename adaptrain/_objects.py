@@ -12,7 +12,7 @@ from adaptrain._collectives import synchronize
 from adaptrain._errors import HorovodInternalError
 from adaptrain._native import ALLGATHER
 from adaptrain._process_sets import ProcessSet, global_process_set, members
-from adaptrain._runtime import rank
+from adaptrain._runtime import rank, session
 from adaptrain._treatments import rejecting
 
 _FAILED = -1
@@ -22,6 +22,7 @@ def broadcast_bytes(
     produce: Callable[[], bytes], root_rank: int, name: str | None, process_set: ProcessSet
 ) -> bytes:
     """What `produce` returns on the root. If it raises, all ranks do, and none is left waiting."""
+    session()  # A newcomer to an elastic job joins here. Until then its rank is a guess.
     data, failure = b"", None
     if rank() == root_rank:
         try:

@@ -23,6 +23,7 @@ def make_treatment(
     root_rank: int = 0,
     with_joined: bool = False,
 ) -> Treatment:
+    session()  # A newcomer to an elastic job joins here. Until then its size is a guess.
     set_id = engine_id(process_set)
     try:
         op = choose_op(op, average)

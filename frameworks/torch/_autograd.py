@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from adaptrain._collectives import Collectives
+from adaptrain._losses import carries_on
 from adaptrain._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, Treatment
 from adaptrain._process_sets import ProcessSet, members, own_place
 from adaptrain._reduce_ops import NOT_A_DERIVATIVE, Average, Max, Min, Product, Sum
@@ -39,6 +40,7 @@ def input_gradients(
     call: Call,
     shapes: Sequence[Sequence[int] | None],
     rows: Sequence[Tensor],
+    splits: Tensor | None,
     gradients: Sequence[Tensor],
 ) -> list[Tensor | None]:
     """`shapes` are the inputs', or None for those whose dtype has no gradient.
@@ -51,6 +53,7 @@ def input_gradients(
         call._replace(name=call.name and f"{call.name}.gradient"),
         [shape for shape in shapes if shape is not None],
         [rows[place] for place in places] if rows else [],
+        splits,
         [gradients[place] for place in places],
     )
     by_place = dict(zip(places, found, strict=True))
@@ -62,6 +65,7 @@ def _pull_back(
     call: Call,
     shapes: list[Sequence[int]],
     rows: list[Tensor],
+    splits: Tensor | None,
     gradients: list[Tensor],
 ) -> list[Tensor]:
     name, forward, process_set, _ = call
@@ -81,13 +85,50 @@ def _pull_back(
     if forward.collective == ALLGATHER:
         triples = zip(run(ALLREDUCE, Average), rows, shapes, strict=True)
         return [_own_rows(*triple, own_place(process_set)) for triple in triples]
+    size = len(members(process_set))
     if forward.collective == ALLTOALL:
-        (returned,), _ = call.run(collectives, gradients, rows[0])
+        (returned,), (arrived,) = call.run(collectives, gradients, rows[0])
+        if carries_on():
+            sent = _shares(shapes[0][0], size) if splits is None else splits
+            return [_spread(returned, arrived, sent, shapes[0])]
         return [_with_surplus_rows(returned, shapes[0])]
-    factor = forward.prescale * forward.postscale
-    factor *= len(members(process_set)) if forward.op == Sum else 1
+    if carries_on():
+        return _gather_shares_that_are_left(collectives, call, shapes, gradients)
+    factor = forward.prescale * forward.postscale * (size if forward.op == Sum else 1)
     pairs = zip(run(ALLGATHER, Sum), shapes, strict=True)
     return [(whole if factor == 1 else whole * factor).view(shape) for whole, shape in pairs]
+
+
+def _gather_shares_that_are_left(
+    collectives: Collectives[Tensor],
+    call: Call,
+    shapes: list[Sequence[int]],
+    gradients: list[Tensor],
+) -> list[Tensor]:
+    """The gradient of a reducescatter, where ranks may be lost."""
+    name, forward, process_set, _ = call
+    treatment = collectives._treat(ALLGATHER, name, process_set, Sum, None, 1.0, 1.0)
+    # A share may be empty, so rows do not show how many ranks are left.
+    one = torch.ones(1, dtype=torch.int32, device="cpu")
+    (*parts, ones), rows = call._replace(treatment=treatment).run(collectives, [*gradients, one])
+    factor = forward.prescale * forward.postscale
+    wholes = [
+        _spread(part, arrived, _shares(shape[0], len(members(process_set))), shape) * factor
+        for part, arrived, shape in zip(parts, rows[:-1], shapes, strict=True)
+    ]
+    return [whole * ones.sum() for whole in wholes] if forward.op == Sum else wholes
+
+
+def _shares(rows: int, size: int) -> Tensor:
+    return (rows + size - 1 - torch.arange(size, device="cpu")) // size
+
+
+def _spread(part: Tensor, arrived: Tensor, sent: Tensor, shape: Sequence[int]) -> Tensor:
+    """Puts each member's rows where they were sent from. The rest have a gradient of zero."""
+    places = torch.arange(part.shape[0], device="cpu")
+    member = torch.searchsorted(arrived.cumsum(0), places, right=True)
+    missing = sent - arrived
+    return part.new_zeros(shape).index_copy(0, places + (missing.cumsum(0) - missing)[member], part)
 
 
 def _own_rows(whole: Tensor, rows: Tensor, shape: Sequence[int], place: int) -> Tensor:
@@ -109,13 +150,16 @@ class _Collective(torch.autograd.Function):
         results, rows = call.run(collectives, list(tensors), splits)
         shapes = [tensor.shape if has_gradient(tensor) else None for tensor in tensors]
         # Copies, since the program gets alltoall's counts and may change them.
-        context.call = collectives, call, shapes, [counts.clone() for counts in rows]
+        sent = None
+        if splits is not None and carries_on():
+            sent = torch.tensor(list(map(int, splits)), device="cpu")
+        context.call = collectives, call, shapes, [counts.clone() for counts in rows], sent
         return (*results, *rows)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        collectives, call, shapes, rows = context.call
-        return None, None, None, *input_gradients(collectives, call, shapes, rows, gradients)
+        collectives, call, shapes, rows, sent = context.call
+        return None, None, None, *input_gradients(collectives, call, shapes, rows, sent, gradients)
 
 
 def differentiably(

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from adaptrain._bucket_plan import Load, plan_buckets
-from adaptrain._collectives import poll
 from adaptrain._recipe import Groups, Recipe
 from adaptrain.torch._changes import Stamp
 from adaptrain.torch._gradient import Gradient, as_dense, dtype_of_gradient, write_gradient
@@ -51,11 +50,6 @@ class Bucket:
             os.sched_yield()
 
     def is_under_way(self) -> bool:
-        if self.handle is not None:
-            try:
-                poll(self.handle)
-            except ValueError:  # The job has been shut down since.
-                self.take_handle()
         return self.handle is not None
 
     def launch(self, common_weight: float) -> None:

@@ -5,11 +5,15 @@ It is a Max, so that ranks that have joined count for nothing.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from adaptrain._arrays import arrays
+from adaptrain._collectives import synchronize
 from adaptrain._errors import HorovodInternalError
+from adaptrain._losses import carries_on, missed_by
+from adaptrain._process_sets import ProcessSet
 from adaptrain._recipe import Recipe
 from adaptrain._reduce_ops import Max
 from adaptrain.torch._gradient import Gradient
@@ -20,8 +24,9 @@ _DENSE = 1 << 16
 
 @dataclass(frozen=True)
 class Census:
-    # For each member of the process set, whether it takes part or has joined.
+    # For each member of the process set, whether it takes part. If not, it has joined or is lost.
     present: list[bool]
+    lost: list[int]
     is_stale: bool
     # The gradients that are local on some rank. One that is dense anywhere counts as dense.
     dense: set[Gradient]
@@ -39,7 +44,7 @@ def take_census(
     places: Mapping[Gradient, int],
 ) -> Census:
     """`must_agree` has values, under the complaint to raise if they differ between ranks."""
-    process_set, count = recipe.process_set, len(gradients)
+    count = len(gradients)
     present = [0] * recipe.size
     present[recipe.own_place] = 1
     grads = [gradient.parameter.grad for gradient in gradients]
@@ -56,7 +61,7 @@ def take_census(
         *[places.get(gradient, 0) for gradient in gradients],
     ]
     highest = np.array(report, np.int64)
-    arrays.allreduce_(highest, name=f"{name}.census", op=Max, process_set=process_set)
+    lost = _reduce(highest, f"{name}.census", recipe.process_set)
 
     answers = iter(highest.tolist())
     for complaint in must_agree:
@@ -68,8 +73,20 @@ def take_census(
     forms = {gradient: form for gradient, is_used, form in triples if is_used}
     return Census(
         present=list(map(bool, present)),
+        lost=lost,
         is_stale=is_stale,
         dense={gradient for gradient, form in forms.items() if form == _DENSE},
         sparse_dims={gradient: form for gradient, form in forms.items() if form != _DENSE},
         places=rest[2 * count :],
     )
+
+
+def _reduce(report: Any, name: str, process_set: ProcessSet) -> list[int]:
+    """In place. Returns the members that are lost."""
+    if not carries_on():  # A blocking call is quicker.
+        arrays.allreduce_(report, name=name, op=Max, process_set=process_set)
+        return []
+    handle = arrays.allreduce_async_(report, name=name, op=Max, process_set=process_set)
+    lost = missed_by(handle)
+    synchronize(handle)
+    return lost

@@ -6,6 +6,8 @@ but the next reduction must count it once. So each rank gives it a weight: see W
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sized
@@ -20,6 +22,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 # The parameter owns its Gradient through this, and its hooks only refer to it: the garbage
 # collector cannot see through hooks, and would never free the model.
 _ATTRIBUTE = "_adaptrain_gradient"
+_serials = itertools.count()
 
 
 class Watcher(Protocol):
@@ -35,7 +38,7 @@ class Gradient:
     """One parameter's. Optimizers that share the parameter share this too."""
 
     def __init__(self, parameter: Tensor) -> None:
-        self.parameter = parameter
+        self.parameter, self.serial = parameter, next(_serials)
         self.watcher: Watcher | None = None
         self._hooks: list[RemovableHandle] = []
         # The hooks refer to this only weakly, so their own table may be held.
@@ -43,7 +46,7 @@ class Gradient:
         self._accumulated = False
         self._reduced_in_this_step = False
         self._arrived_unseen = False
-        self._is_new = False
+        self._is_new = self._was_ever_new = False
         # Whether the program fills it in itself, and if so, its checksum after the last step.
         self._is_assigned = False
         self._left_over: int | None = None
@@ -162,6 +165,16 @@ class Gradient:
         self._agreed, self._consumers = _NOTHING, ()
         self._reduced = self._common_part = self._left_over = None
 
+    def clear(self) -> None:
+        """Empties it. If no pass has ever had to make it, the program may count on the tensor."""
+        self.forget()
+        self._found_in_common = self._seal = None
+        if (grad := self.parameter.grad) is not None and not self._was_ever_new:
+            with contextlib.suppress(RuntimeError):  # It is an inference tensor.
+                grad.detach().zero_()
+                return
+        self.parameter.grad = None
+
     def weigh_common_part(self, weight: float) -> None:
         if self._common_part is None:
             return
@@ -213,6 +226,7 @@ class Gradient:
         self.watcher.before_accumulation(self)
         grad = self.parameter.grad
         self._is_new = grad is None
+        self._was_ever_new |= grad is None
         self._found_in_common = None if grad is None or self.is_local() else grad.detach().clone()
 
     def _after_accumulation(self) -> None:

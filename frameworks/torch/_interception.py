@@ -19,6 +19,7 @@ from adaptrain.torch._gradient import Gradient
 from adaptrain.torch._parameters import parameters_of
 from adaptrain.torch._reducer import Reducer
 from adaptrain.torch._replica import Replica
+from adaptrain.torch._roster import Entry, scalers
 from adaptrain.torch._uncompiled import run_while_tracing, uncompiled
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -32,8 +33,14 @@ def _announce(
     # In the middle of a pass, a hook is at work on one gradient.
     if torch._C._current_autograd_node() is not None or not is_initialized():
         return
-    gradients = filter(None, map(Gradient.find, parameters))
+    gradients = list(filter(None, map(Gradient.find, parameters)))
+    if scaler is not None and gradients:
+        scalers.add(scaler)
     watchers = {gradient.watcher for gradient in gradients}
+    if sleepers := [watcher for watcher in watchers if isinstance(watcher, Entry)]:
+        for entry in sleepers:
+            entry.wake()
+        watchers = {gradient.watcher for gradient in gradients}
     replicas = [watcher for watcher in watchers if isinstance(watcher, Replica)]
     for replica in sorted(replicas, key=Replica.sort_key):
         if scaler is not None:

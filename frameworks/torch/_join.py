@@ -1,16 +1,20 @@
 """join(), after which the ranks that joined early catch up with the others."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from adaptrain import _collectives
 from adaptrain._deferral import check_may_join
-from adaptrain._objects import gather_objects
-from adaptrain._runtime import rank
+from adaptrain._errors import HorovodInternalError
+from adaptrain._losses import carries_on
+from adaptrain._objects import gather_by_rank
+from adaptrain._runtime import rank, session
 from adaptrain.torch._gradient import Gradient
 from adaptrain.torch._reducer import Reducer
 from adaptrain.torch._replica import Replica
-from adaptrain.torch._rounds import Rounds, all_rounds
-from adaptrain.torch._state import broadcast_tensors, broadcast_tree, copy_optimizer_state
+from adaptrain.torch._roster import shared_rounds, wake_optimizers_of
+from adaptrain.torch._rounds import Rounds
+from adaptrain.torch._state import broadcast_tensors, broadcast_tree, load_optimizer_state
 from adaptrain.torch._sync_batch_norm import statistics_beside
 from adaptrain.torch._uncompiled import uncompiled
 from torch import Tensor
@@ -31,14 +35,16 @@ def join(device: int = -1) -> int:
     Meanwhile this rank contributes the identity to the others' allreduces. Afterwards it has their
     parameters and optimizer state, for every DistributedOptimizer. `device` is ignored.
     """
+    session()  # A newcomer learns its process sets here.
+    all_rounds = [wake_optimizers_of(rounds.process_set) for rounds in shared_rounds()]
     check_may_join()
-    for rounds in all_rounds():
+    for rounds in all_rounds:
         for _, replica in sorted(rounds.replicas.items()):
             if isinstance(replica, Reducer):
                 rounds.flush(replica)
     last = _collectives.join(device)
     # Ranks collect their garbage at different times, and one without data may have no optimizer.
-    held = {rounds: dict(rounds.replicas) for rounds in all_rounds()}
+    held = {rounds: dict(rounds.replicas) for rounds in all_rounds}
     optimizers = {one: one.optimizer() for replicas in held.values() for one in replicas.values()}
     own = {
         rounds.ranks: _Progress(
@@ -52,10 +58,14 @@ def join(device: int = -1) -> int:
         )
         for rounds, replicas in held.items()
     }
-    reports = gather_objects(lambda: own, "optimizer.join")
+    reports = gather_by_rank(lambda: own, "optimizer.join")
+    if last not in reports:  # It has been lost since, and the program may broadcast from it.
+        last = max(reports, key=lambda one: sum(each.votes for each in reports[one].values()))
     for rounds, replicas in held.items():
         progress = {
-            one: reports[one].get(rounds.ranks, _Progress(0, 0, {})) for one in rounds.ranks
+            one: reports[one].get(rounds.ranks, _Progress(0, 0, {}))
+            for one in rounds.ranks
+            if one in reports
         }
         _catch_up(rounds, replicas, progress, last)
     return last
@@ -68,29 +78,46 @@ def _catch_up(
     rounds.next_number = max(one.next_number for one in progress.values())
     for number, replica in sorted(replicas.items()):
         replica.start_afresh()
-        if not all(number in one.activities for one in progress.values()):
-            continue
-        activity = {member: one.activities[number] for member, one in progress.items()}
-        if len(set(activity.values())) > 1:
-            # The last rank to join has missed nothing, but need not be a member of the set.
-            source = max(activity, key=lambda member: (activity[member], member == last))
+        if all(number in one.activities for one in progress.values()):
+            activity = {member: one.activities[number] for member, one in progress.items()}
+            _level(replica, activity, last)
+
+
+def _level(replica: Replica, activity: dict[int, int], last: int) -> None:
+    """Copies the replica from the member that has done most, of those that are not lost."""
+    while len(set(activity.values())) > 1:
+        # The last rank to join has missed nothing, but need not be a member of the set.
+        source = max(activity, key=lambda member: (activity[member], member == last))
+        try:
             _copy_replica(replica, source, activity[rank()] < activity[source])
+            return
+        except HorovodInternalError:
+            if not carries_on():
+                raise
+            left = gather_by_rank(lambda: None, "optimizer.join.left", replica.recipe.process_set)
+            if source in left:
+                raise
+            activity = {member: activity[member] for member in left}
 
 
 def _copy_replica(replica: Replica, source: int, is_behind: bool) -> None:
+    """If the source is lost meanwhile, this changes nothing."""
     process_set, optimizer = replica.recipe.process_set, replica.optimizer()
     assert optimizer is not None
     replica.follow_parameters()
-    parameters = [gradient.parameter for gradient in replica.gradients]
-    tensors = [*parameters, *statistics_beside(parameters)]
-    named = {f"{replica.name}.join.{index}": tensor for index, tensor in enumerate(tensors)}
-    broadcast_tensors(named, source, process_set)
-    copy_optimizer_state(optimizer, source, process_set)
-    _copy_scaler(replica, source)
-    # A step may be half done, or the program may never clear its gradients.
-    shared = broadcast_tree(
-        lambda: list(map(_shared_part, replica.gradients)), source, "optimizer.join", process_set
-    )
+    scaler = replica.scaler()
+
+    def produce() -> tuple[Any, ...]:
+        # A step may be half done, or the program may never clear its gradients.
+        shared = list(map(_shared_part, replica.gradients))
+        return optimizer.state_dict(), scaler and scaler.state_dict(), shared
+
+    state, scaler_state, shared = broadcast_tree(produce, source, "optimizer.join", process_set)
+    _copy_tensors(replica, source)
+    if rank() != source:
+        load_optimizer_state(optimizer, state)
+    if scaler is not None and scaler_state:
+        scaler.load_state_dict(scaler_state)
     if is_behind:
         for gradient, (grad, is_of_this_step) in zip(replica.gradients, shared, strict=True):
             gradient.parameter.grad = grad
@@ -99,13 +126,16 @@ def _copy_replica(replica: Replica, source: int, is_behind: bool) -> None:
                 gradient.end_step(replica.number)
 
 
-def _copy_scaler(replica: Replica, source: int) -> None:
-    scaler, process_set = replica.scaler(), replica.recipe.process_set
-    state = broadcast_tree(
-        lambda: scaler and scaler.state_dict(), source, "optimizer.join.scaler", process_set
-    )
-    if scaler is not None and state:
-        scaler.load_state_dict(state)
+def _copy_tensors(replica: Replica, source: int) -> None:
+    parameters = [gradient.parameter for gradient in replica.gradients]
+    tensors = [*parameters, *statistics_beside(parameters)]
+    is_staged = carries_on() and rank() != source
+    targets = list(map(torch.empty_like, tensors)) if is_staged else tensors
+    named = {f"{replica.name}.join.{index}": tensor for index, tensor in enumerate(targets)}
+    broadcast_tensors(named, source, replica.recipe.process_set)
+    if is_staged:
+        for tensor, target in zip(tensors, targets, strict=True):
+            tensor.detach().copy_(target)
 
 
 def _shared_part(gradient: Gradient) -> tuple[Tensor | None, bool]:

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from adaptrain._collectives import barrier
-from adaptrain._native import ALLGATHER, ALLTOALL, BARRIER, REDUCESCATTER, Treatment
+from adaptrain._losses import carries_on
+from adaptrain._native import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, REDUCESCATTER, Treatment
 from adaptrain._process_sets import ProcessSet, global_process_set, members, own_place, registered
 from adaptrain._reduce_ops import Average, Sum, choose_op
 from adaptrain._runtime import rank
@@ -13,6 +14,7 @@ from adaptrain._treatments import make_treatment
 from adaptrain.torch._autograd import Call, has_gradient, input_gradients
 from adaptrain.torch._compiler_faults import keep_in_order, leave_checkpoints_uncompiled
 from adaptrain.torch._tensors import TensorCollectives, tensors
+from adaptrain.torch._uncompiled import constant_mode
 from torch import Tensor
 from torch._library.effects import EffectType
 
@@ -111,7 +113,10 @@ def _record(
     leave_checkpoints_uncompiled()
     # Shapes and gradients depend on these. As arguments they are guarded, and enter the key of any
     # cache of graphs, so that a graph serves neither another rank nor a job of another size.
-    standpoint = [rank(), own_place(process_set), len(members(process_set))]
+    # An allreduce's depend on none, so its graph serves through all changes of an elastic job.
+    standpoint = [int(constant_mode() == "carry-on")]
+    if wish.collective not in (ALLREDUCE, BARRIER):
+        standpoint += [rank(), own_place(process_set), len(members(process_set))]
     outputs: list[Tensor] = _collective(
         inputs, known_rows, splits, is_group, name, set_id, standpoint, *wish
     )
@@ -181,14 +186,17 @@ def _with_rows(tensor: Tensor, rows: Any) -> Tensor:
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.call = _call_of(inputs[2:])
     ctx.shapes = [one.shape if has_gradient(one) else None for one in inputs[0]]
-    ctx.save_for_backward(*(rows.clone() for rows in output[len(inputs[0]) :]))
+    splits = inputs[2].clone() if inputs[2] is not None and carries_on() else None
+    ctx.save_for_backward(splits, *(rows.clone() for rows in output[len(inputs[0]) :]))
 
 
 def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     collectives = traced
-    if ctx.call.treatment.collective == REDUCESCATTER:
+    # A lost rank's share of the gradient never arrives.
+    if ctx.call.treatment.collective == REDUCESCATTER and not carries_on():
         collectives = _Traced([shape[0] for shape in ctx.shapes if shape is not None])
-    found = input_gradients(collectives, ctx.call, ctx.shapes, ctx.saved_tensors, gradients)
+    splits, *rows = ctx.saved_tensors
+    found = input_gradients(collectives, ctx.call, ctx.shapes, rows, splits, gradients)
     return found, *[None] * (len(ctx.needs_input_grad) - 1)
 
 

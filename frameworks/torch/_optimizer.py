@@ -10,15 +10,15 @@ import torch
 from adaptrain._compression import Compressor
 from adaptrain._process_sets import ProcessSet, global_process_set
 from adaptrain._recipe import Recipe, checked_groups, checked_lag, checked_passes
-from adaptrain._reduce_ops import Adasum, Average, choose_op
+from adaptrain._reduce_ops import Average, choose_op
+from adaptrain._runtime import mode
 from adaptrain.torch._adasum import AdasumStepper
 from adaptrain.torch._deferrer import Deferrer, check_unshared
-from adaptrain.torch._gradient import Gradient
 from adaptrain.torch._interception import intercept_early_uses
-from adaptrain.torch._parameters import check_names, parameters_of
+from adaptrain.torch._parameters import check_names
 from adaptrain.torch._reducer import Reducer
 from adaptrain.torch._replica import Replica
-from adaptrain.torch._rounds import rounds_of
+from adaptrain.torch._roster import Entry, enrol
 from adaptrain.torch._standby import stand_by_while_waiting
 from adaptrain.torch._tensors import Compression, tensors
 from adaptrain.torch._uncompiled import uncompiled
@@ -41,28 +41,31 @@ class _Distributed(_Base):
     """
 
     _original: Optimizer
-    _recipe: Recipe
-    # None on a rank that trains by itself.
-    _replica: Replica | None
-    _was_synchronized = False
+    _roster_entry: Entry
     _skips_synchronize = False
     backward_passes_per_step: int
 
+    @property
+    def _replica(self) -> Replica | None:
+        return self._roster_entry.replica
+
     def set_backward_passes_per_step(self, passes: int) -> None:
-        self.backward_passes_per_step = checked_passes(passes)
+        self.backward_passes_per_step = self._roster_entry.passes = checked_passes(passes)
         if isinstance(self._replica, Reducer):
             self._replica.passes_per_round = self.backward_passes_per_step
 
     def synchronize(self) -> None:
         """Returns once every `.grad` holds the reduced value. All ranks must call it."""
         self.__settle(is_unseen=False)
-        self._was_synchronized = True
+        self._roster_entry.was_synchronized = True
 
     def flush(self) -> None:
         """Applies what late ranks still keep, in one more step. All ranks must call it.
 
         It does nothing without `defer_stragglers`.
         """
+        if self._roster_entry.recipe.max_lag:
+            self.__wake()
         if isinstance(self._replica, Deferrer):
             self._replica.flush(super().step)
 
@@ -106,13 +109,12 @@ class _Distributed(_Base):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self.__share_with_original()
-        if self._replica is not None:
-            self._replica.follow_parameters()
+        self._roster_entry.follow_parameters()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is wrapped afresh, around copies of the parameters."""
         self.__share_with_original()
-        recipe = self._recipe
+        recipe = self._roster_entry.recipe
         wrap: Callable[..., Any] = DistributedOptimizer
         if recipe.max_lag:
             wrap = functools.partial(wrap, defer_stragglers=True, max_lag=recipe.max_lag)
@@ -127,7 +129,12 @@ class _Distributed(_Base):
         vars(self._original).update({key: own[key] for key in {"param_groups", "state"} & {*own}})
 
     @uncompiled
+    def __wake(self) -> None:
+        self._roster_entry.wake()
+
+    @uncompiled
     def __begin_step(self, has_closure: bool) -> None:
+        self.__wake()
         defers = isinstance(self._replica, Deferrer)
         if isinstance(self._replica, Deferrer):
             self._replica.leave_update()
@@ -136,7 +143,7 @@ class _Distributed(_Base):
                 f"{type(self._original).__name__} may act on its closure's loss, which "
                 "defer_stragglers cannot reduce. Call backward() and then step() with no closure."
             )
-        if self._was_synchronized and not (self._skips_synchronize or defers):
+        if self._roster_entry.was_synchronized and not (self._skips_synchronize or defers):
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
                 "optimizer.synchronize(). The result is right, but ranks compare their gradients "
@@ -167,6 +174,7 @@ class _Distributed(_Base):
 
     @uncompiled
     def __settle(self, is_unseen: bool) -> None:
+        self.__wake()
         if self._replica is not None:
             check_unshared(self._replica)
         if isinstance(self._replica, Reducer):
@@ -189,7 +197,7 @@ class _Distributed(_Base):
 
     @uncompiled
     def __end_step(self, is_cleared: bool) -> None:
-        self._was_synchronized = False
+        self._roster_entry.was_synchronized = False
         if self._replica is not None:
             self._replica.end_step(is_cleared)
 
@@ -216,29 +224,18 @@ def _reduce_loss(loss: Any, reducer: Reducer) -> Any:
     return result
 
 
-def _start_replica(optimizer: Optimizer, recipe: Recipe, passes: int) -> Replica | None:
-    process_set = recipe.process_set
-    if not process_set.included() or recipe.size == 1:
-        for parameter in parameters_of(optimizer):
-            Gradient.of(parameter).watch(None)  # An earlier optimizer may be reducing it.
-        return None
-    intercept_early_uses()
-    rounds = rounds_of(process_set)
-    if recipe.op == Adasum:
-        return rounds.add(lambda number: AdasumStepper(number, optimizer, recipe))
-    if recipe.max_lag:
-        return rounds.add(lambda number: Deferrer(number, optimizer, recipe))
-    stand_by_while_waiting()
-    return rounds.add(lambda number: Reducer(number, optimizer, recipe, passes, rounds))
-
-
 def _wrap(optimizer: AnyOptimizer, recipe: Recipe, passes: int) -> AnyOptimizer:
     kind = type(optimizer)
     wrapped: Any = object.__new__(type(kind.__name__, (_Distributed, kind), {}))
     # A scheduler may have put a step() on the instance, which would hide the class's.
     vars(wrapped).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    vars(wrapped).update(_original=optimizer, _recipe=recipe, backward_passes_per_step=passes)
-    wrapped._replica = _start_replica(wrapped, recipe, passes)
+    vars(wrapped).update(_original=optimizer, backward_passes_per_step=passes)
+    wrapped._roster_entry = enrol(wrapped, recipe, passes)
+    # A rank that is alone in an elastic job may get company.
+    if wrapped._replica is not None or mode() == "elastic":
+        intercept_early_uses()
+        if wrapped._roster_entry.uses_rounds:
+            stand_by_while_waiting()
     result: AnyOptimizer = wrapped
     return result
 

@@ -22,6 +22,12 @@ class PassWatcher(Generic[T]):
         self._noted.add(item)
         self._watch_current_task()
 
+    def forget(self) -> None:
+        while self._outer_hooks:
+            self._outer_hooks.pop().remove()
+        self._watched_tasks.clear()
+        self._noted = set()
+
     @uncompiled
     def _watch_current_task(self, *_: object) -> None:
         task = torch._C._current_graph_task_id()
@@ -39,8 +45,6 @@ class PassWatcher(Generic[T]):
                 one.register_prehook(self._watch_current_task) for one in following
             ]
             return
-        while self._outer_hooks:
-            self._outer_hooks.pop().remove()
-        self._watched_tasks.clear()
-        noted, self._noted = self._noted, set()
+        noted = self._noted
+        self.forget()
         self._on_end(noted)

@@ -2,7 +2,8 @@
 
 Buckets leave while the backward pass runs. At its end comes a *census*, in which ranks tell each
 other which gradients they have, and whether any changed after it left. No `.grad` is written
-before the census, so a bucket can always be sent again.
+before the census, so a bucket can always be sent again. That is also done if a rank is lost during
+the round, so all of a round's gradients come from the same ranks.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from typing import Protocol
 import torch
 from adaptrain._collectives import synchronize, synchronize_all
 from adaptrain._errors import HorovodInternalError
+from adaptrain._losses import carries_on, missed_by
 from adaptrain._recipe import Recipe
 from adaptrain._reduce_ops import Sum
 from adaptrain._runtime import is_initialized
@@ -21,7 +23,7 @@ from adaptrain.torch._buckets import Bucket, group_for_buckets
 from adaptrain.torch._census import Census, take_census
 from adaptrain.torch._gradient import Gradient
 from adaptrain.torch._replica import Replica
-from adaptrain.torch._sparse_gradients import reduce_sparse
+from adaptrain.torch._sparse_gradients import SparseReduction
 from torch.nn.parameter import UninitializedParameter
 from torch.optim import Optimizer
 
@@ -75,7 +77,8 @@ class Reducer(Replica):
         self._last_task = -1
         self._is_ending_pass = False
         self._held_back: Gradient | None = None
-        self._expect([True] * recipe.size)
+        self._may_lose_ranks = carries_on()
+        self._expect([True] * recipe.size, [])
 
     def end_pass(self) -> bool:
         """Returns whether a round is due."""
@@ -96,14 +99,14 @@ class Reducer(Replica):
         with contextlib.suppress(HorovodInternalError):  # What is left of a round that failed.
             self._drop_results()
         self._buckets, self._bucket_of, self._has_discarded_passes = [], {}, False
-        self._expect([True] * self.recipe.size)
+        self._expect([True] * self.recipe.size, [])
 
     def has_begun_round(self) -> bool:
         return any(bucket.is_under_way() for bucket in self._buckets)
 
     def needs_values_before_edits(self) -> bool:
         """A plain Average of edited gradients counts the value from before just once by itself."""
-        return self.recipe.op == Sum or not all(self._present)
+        return self.recipe.op == Sum or self._some_have_joined
 
     def launch(self) -> None:
         for bucket in self._buckets:
@@ -121,22 +124,13 @@ class Reducer(Replica):
         # What is allocated here outlasts an inference mode that the program may be in.
         with torch.inference_mode(False), torch.no_grad():
             self.launch()
-            census = self._take_census()
-            is_surprise = census.present != self._present
-            if is_surprise or census.is_stale or not census.dense <= self._bucket_of.keys():
-                self._drop_results()
-                self._expect(census.present)
-                self._rebuild(census)
-                self.launch()
+            census, sparse = self._send_what_is_agreed()
             values: dict[Gradient, torch.Tensor] = {}
             may_lend = was_ending_pass and not self.needs_values_before_edits()
             handles = [bucket.take_handle() for bucket in self._buckets]
             for bucket, handle in zip(self._buckets, handles, strict=True):
                 values |= bucket.write_back(synchronize(handle), census.dense, may_lend)
-            if census.sparse_dims:
-                values |= reduce_sparse(
-                    census.sparse_dims, self.name, self.recipe, self.common_weight
-                )
+            values |= sparse.write_back()
             # Last, since gradients that lie in one buffer share their seal, and perhaps a version.
             for gradient in self.gradients:
                 if gradient not in values and not gradient.is_settled():
@@ -182,17 +176,41 @@ class Reducer(Replica):
         if bucket := self._bucket_of.get(gradient):
             bucket.note_ready(gradient, self.common_weight)
 
-    def _expect(self, present: Sequence[bool]) -> None:
+    def _send_what_is_agreed(self) -> tuple[Census, SparseReduction]:
+        """Returns once the calls that are under way are those that the census asks for."""
+        while True:
+            census = self._take_census()
+            is_surprise = (census.present, census.lost) != self._expected
+            needs_buckets = census.is_stale or not census.dense <= self._bucket_of.keys()
+            if is_surprise or needs_buckets:
+                self._drop_results()
+                self._expect(census.present, census.lost)
+                if needs_buckets:
+                    self._rebuild(census)
+                self.launch()
+            sparse = SparseReduction(census.sparse_dims, self.name, self.recipe, self.common_weight)
+            if not self._may_lose_ranks:
+                return census, sparse
+            dense = [one.handle for one in self._buckets if one.handle is not None]
+            if all(missed_by(handle) == census.lost for handle in (*dense, *sparse.handles)):
+                return census, sparse
+            self._drop_results(sparse.handles)  # The next census will be a surprise.
+
+    def _expect(self, present: Sequence[bool], lost: list[int]) -> None:
         """Weighs common parts for rounds among these members of the process set."""
-        self._present = present
+        self._expected = present, lost
+        # An Average divides by the ranks that have joined too, but not by those that are lost.
+        divisor = len(present) - len(lost)
+        self._some_have_joined = sum(present) < divisor
         self._is_first = present.index(True) == self.recipe.own_place
         is_sum = self.recipe.op == Sum
-        self.common_weight = float(self._is_first) if is_sum else len(present) / sum(present)
+        self.common_weight = float(self._is_first) if is_sum else divisor / sum(present)
         for gradient in self.gradients:
             gradient.weigh_common_part(self.common_weight)
 
-    def _drop_results(self) -> None:
-        synchronize_all([one.take_handle() for one in self._buckets if one.is_under_way()])
+    def _drop_results(self, others: Sequence[int] = ()) -> None:
+        handles = [one.take_handle() for one in self._buckets if one.is_under_way()]
+        synchronize_all([*handles, *others])
 
     def _take_census(self) -> Census:
         outline: list[object] = [

@@ -8,8 +8,7 @@ follows a vote, in which the lowest wish wins, and step() votes until no rank ha
 import enum
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,20 +16,17 @@ from adaptrain._arrays import arrays
 from adaptrain._errors import HorovodInternalError
 from adaptrain._process_sets import ProcessSet, members
 from adaptrain._reduce_ops import Min
-from adaptrain._runtime import size
 from adaptrain.torch._drift import NO_FIGURES
 from adaptrain.torch._edits import reconcile
 from adaptrain.torch._passes import PassWatcher
 from adaptrain.torch._reducer import Reducer
 from adaptrain.torch._replica import Replica
 
-AnyReplica = TypeVar("AnyReplica", bound=Replica)
-
 # A wish is an optimizer's number, plus this if its gradients only need their edits compared.
-_RECONCILE = 1 << 32
+_RECONCILE = 1 << 33
 # The wish of a rank that is about to clip: it yields to all rounds, and then nothing is done.
-_PAUSE = _RECONCILE - 1
-_NO_WISH = 1 << 33
+_PAUSE = 1 << 32
+_NO_WISH = 1 << 34
 # Stall warnings show this name.
 _VOTE = "optimizer: backward(), synchronize() or step()"
 
@@ -45,21 +41,21 @@ class Phase(enum.Enum):
 
 
 class Rounds:
-    """One process set's."""
+    """One process set's, for one epoch."""
 
     def __init__(self, process_set: ProcessSet) -> None:
         self.process_set, self.ranks = process_set, tuple(members(process_set))
         self.replicas: weakref.WeakValueDictionary[int, Replica] = weakref.WeakValueDictionary()
-        self.next_number = 0
+        # Optimizers that are made once it has begun count up. Those that it wakes count down.
+        self.has_begun = False
+        self.next_number = self.lowest_number = 0
         self.votes = 0
         self.phase = Phase.ELSEWHERE
         self.training_thread = 0
 
-    def add(self, build: Callable[[int], AnyReplica]) -> AnyReplica:
-        replica = self.replicas[self.next_number] = build(self.next_number)
-        self.next_number += 1
+    def add(self, replica: Replica) -> None:
+        self.replicas[replica.number] = replica
         self.training_thread = threading.get_ident()
-        return replica
 
     def note_pass(self, reducer: Reducer) -> None:
         _passes.note(reducer)
@@ -100,7 +96,7 @@ class Rounds:
     ) -> tuple[int, list[float]]:
         """Carries out the winning wish, and returns it with the lowest of the figures."""
         self.training_thread = threading.get_ident()
-        self.phase = Phase.ASKING if wish < _RECONCILE else Phase.VOTING
+        self.phase = Phase.ASKING if wish <= _PAUSE else Phase.VOTING
         try:
             ballot = np.array((wish, *figures), np.float64)
             arrays.allreduce_(ballot, name=_VOTE, op=Min, process_set=self.process_set)
@@ -114,36 +110,17 @@ class Rounds:
             self.phase = Phase.ELSEWHERE
 
     def _carry_out(self, wish: int, is_unseen: bool) -> None:
-        reducer = self.replicas.get(wish % _RECONCILE)
+        number = wish if wish < _PAUSE else wish - _RECONCILE
+        reducer = self.replicas.get(number)
         if not isinstance(reducer, Reducer):
             raise HorovodInternalError(
-                f"Another rank uses DistributedOptimizer number {wish % _RECONCILE}, which this "
+                f"Another rank uses DistributedOptimizer number {number}, which this "
                 "rank does not have. Create them in the same order on every rank."
             )
-        if wish < _RECONCILE:
+        if wish < _PAUSE:
             reducer.complete(is_unseen)
         else:
             reconcile(reducer)
-
-
-# The job's size is in the key since a process can be in jobs of several sizes, one after another.
-_rounds: dict[tuple[int, tuple[int, ...]], Rounds] = {}
-
-
-def rounds_of(process_set: ProcessSet) -> Rounds:
-    rounds = Rounds(process_set)
-    rounds = _rounds.setdefault((size(), rounds.ranks), rounds)
-    rounds.process_set = process_set  # An equal set may have been removed, and this one added.
-    return rounds
-
-
-def all_rounds() -> list[Rounds]:
-    """Those of the sets that still exist, in an order that all ranks share."""
-    return [
-        rounds
-        for (job_size, _), rounds in sorted(_rounds.items())
-        if job_size == size() and rounds.process_set.process_set_id is not None
-    ]
 
 
 def _end_pass(reducers: set[Reducer]) -> None:
@@ -153,3 +130,8 @@ def _end_pass(reducers: set[Reducer]) -> None:
 
 
 _passes = PassWatcher(_end_pass)
+
+
+def forget_passes() -> None:
+    """A backward pass that raised has never ended."""
+    _passes.forget()

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
+from adaptrain._losses import missed_by
 from adaptrain._native import ALLGATHER
 from adaptrain._process_sets import ProcessSet, global_process_set, members
 from adaptrain._reduce_ops import Average, Sum
@@ -21,6 +22,13 @@ def sparse_allreduce_async(
 
     Ranks that have joined contribute no entries.
     """
+    return start_sparse_allreduce(tensor, name, op, process_set)[1]
+
+
+def start_sparse_allreduce(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet
+) -> tuple[int, Callable[[], Tensor]]:
+    """The same, after the handle that the function will synchronize."""
     treatment = make_treatment(ALLGATHER, name, process_set, with_joined=True)
     with rejecting(ALLGATHER, name, process_set):
         _check(tensor, op)
@@ -29,14 +37,15 @@ def sparse_allreduce_async(
         outline = torch.empty((0, 1 + (op == Sum), *own.shape), dtype=torch.uint8, device="cpu")
     parts = [own.indices().t(), own.values(), outline]
     handle = tensors._start_group(parts, name, treatment, process_set, results_only)
-    shape, divisor = own.shape, len(members(process_set)) if op == Average else 1
+    shape, size = own.shape, len(members(process_set))
 
     @functools.cache
     def wait() -> Tensor:
+        divisor = size - len(missed_by(handle)) if op == Average else 1
         indices, values, _ = synchronize(handle)
         return _combine(indices.t(), values, shape, divisor)
 
-    return wait
+    return handle, wait
 
 
 def _check(tensor: object, op: object) -> None:

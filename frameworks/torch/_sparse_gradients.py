@@ -1,28 +1,36 @@
 """Reduces gradients that are sparse on every rank that has them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from adaptrain._recipe import Recipe
 from adaptrain.torch._gradient import Gradient, dtype_of_gradient, write_gradient
-from adaptrain.torch._sparse import sparse_allreduce_async
+from adaptrain.torch._sparse import start_sparse_allreduce
 from torch import Tensor
 
 
-def reduce_sparse(
-    sparse_dims: Mapping[Gradient, int], name: str, recipe: Recipe, common_weight: float
-) -> dict[Gradient, Tensor]:
-    """Writes the results to `.grad`, and returns copies of them."""
-    waits = {}
-    for index, (gradient, sparse_dim) in enumerate(sparse_dims.items()):
-        own = _weighted(gradient.parameter, sparse_dim, 1 if gradient.is_local() else common_weight)
-        waits[gradient] = sparse_allreduce_async(
-            own, f"{name}.sparse.{index}", recipe.op, recipe.process_set
-        )
-    results = {gradient: wait() for gradient, wait in waits.items()}
-    for gradient, result in results.items():
-        write_gradient(gradient.parameter, result)
-    return results
+class SparseReduction:
+    """Making it starts the calls."""
+
+    def __init__(
+        self, sparse_dims: Mapping[Gradient, int], name: str, recipe: Recipe, common_weight: float
+    ) -> None:
+        self.handles: list[int] = []
+        self._waits: dict[Gradient, Callable[[], Tensor]] = {}
+        for index, (gradient, sparse_dim) in enumerate(sparse_dims.items()):
+            weight = 1 if gradient.is_local() else common_weight
+            own = _weighted(gradient.parameter, sparse_dim, weight)
+            handle, self._waits[gradient] = start_sparse_allreduce(
+                own, f"{name}.sparse.{index}", recipe.op, recipe.process_set
+            )
+            self.handles.append(handle)
+
+    def write_back(self) -> dict[Gradient, Tensor]:
+        """Writes the results to `.grad`, and returns copies of them."""
+        results = {gradient: wait() for gradient, wait in self._waits.items()}
+        for gradient, result in results.items():
+            write_gradient(gradient.parameter, result)
+        return results
 
 
 def _weighted(parameter: Tensor, sparse_dim: int, weight: float) -> Tensor:

@@ -20,7 +20,8 @@ from adaptrain._errors import HorovodInternalError
 from adaptrain._process_sets import ProcessSet, engine_id, members, registered
 from adaptrain._reduce_ops import Min
 from adaptrain._runtime import is_initialized
-from adaptrain.torch._rounds import Phase, Rounds, all_rounds
+from adaptrain.torch._roster import rounds_trained_here, wake_optimizers_of
+from adaptrain.torch._rounds import Phase, Rounds
 
 # In the engine's slices of 0.1 s.
 _PATIENCE = 2
@@ -39,8 +40,7 @@ class _RollCall:
                 if not poll(self._handle):
                     return False
                 all_are_stuck, wanted_vote = synchronize(self._handle)
-            except (ValueError, HorovodInternalError):
-                # It belongs to an earlier job, or the waiting call is about to fail as well.
+            except HorovodInternalError:  # The waiting call is about to fail as well.
                 all_are_stuck = wanted_vote = False
             self._handle = None
             is_wanted = wanted_vote == rounds.votes and rounds.phase is Phase.ELSEWHERE
@@ -84,13 +84,11 @@ def _while_waiting(slices: int) -> None:
     wait = _this_thread.wait
     # In the middle of its backward pass, this rank has half of its gradients.
     can_vote = torch._C._current_autograd_node() is None
-    for rounds in all_rounds():
-        if rounds.training_thread != threading.get_ident() or rounds.phase is Phase.REDUCING:
-            continue
-        if _may_wait_for_outsiders(rounds):
+    for rounds in rounds_trained_here():
+        if rounds.phase is Phase.REDUCING or _may_wait_for_outsiders(rounds):
             continue
         if _roll_calls.setdefault(rounds, _RollCall()).advance(rounds, wait) and can_vote:
-            rounds.help_out()
+            wake_optimizers_of(rounds.process_set).help_out()
 
 
 def stand_by_while_waiting() -> None:

@@ -131,7 +131,8 @@ class _Outline(pickle.Pickler):
     def persistent_id(self, obj: object) -> object:
         if not isinstance(obj, Tensor) or not _travels_as_is(obj):
             return None
-        self.tensors.append(obj)
+        # A broadcast would copy any other back in place, which an expanded tensor refuses.
+        self.tensors.append(obj if obj.is_contiguous() else obj.detach().contiguous())
         # Fused optimizers need their state in the same memory layout as its parameter.
         return obj.shape, torch.empty_like(obj, device="meta").stride(), obj.dtype
 
@@ -184,8 +185,13 @@ def copy_optimizer_state(
 ) -> None:
     state = broadcast_tree(optimizer.state_dict, root_rank, "optimizer_state", process_set)
     if rank() != root_rank:
-        _load_in_place(optimizer, state)
-        _undo_casts(optimizer, state)
+        load_optimizer_state(optimizer, state)
+
+
+def load_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    """Loads another rank's `state_dict()`, and leaves this optimizer just like that one."""
+    _load_in_place(optimizer, state)
+    _undo_casts(optimizer, state)
 
 
 def _load_in_place(optimizer: torch.optim.Optimizer, loaded: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from adaptrain._reduce_ops import Sum
 from adaptrain._runtime import size
 from adaptrain.torch._collective_api import allreduce
+from adaptrain.torch._uncompiled import constant_mode
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -42,7 +43,8 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or size() == 1:
+        # A graph for an elastic job must serve all sizes, or each would compile it again.
+        if not self.training or (constant_mode() != "elastic" and size() == 1):
             return super().forward(input)
         self._check_input_dim(input)
         values = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -51,14 +53,13 @@ class SyncBatchNorm(_BatchNorm):
         # Squares about a first estimate of the mean lose nothing to a large mean. The result does
         # not depend on that shift, so autograd may take it for a constant.
         count, shift = _count_and_mean(values.detach())
+        centred = values - shift.view(per_channel)
+        count, moments = _count_and_moments(centred, count)
         if not torch.compiler.is_compiling() and count == 1:
             raise ValueError(
                 "SyncBatchNorm needs more than one value per channel in training, but all ranks "
                 "together have one."
             )
-        centred = values - shift.view(per_channel)
-        sums = torch.stack([_sum_by_channel(centred), _sum_by_channel(centred.square())])
-        moments = allreduce(sums, name="sync_batch_norm.moments", op=Sum)
         offset, mean_square = moments / count.clamp(min=1)
         variance = (mean_square - offset.square()).clamp(min=0)
         self._track(count, shift + offset.detach(), variance.detach())
@@ -97,6 +98,15 @@ def _count_and_mean(values: Tensor) -> tuple[Tensor, Tensor]:
     own = torch.cat([sums.new_full([1], values.numel() // values.shape[1]), sums])
     total = allreduce(own, name="sync_batch_norm.mean", op=Sum)
     return total[0], (total[1:] / total[0].clamp(min=1)).to(values.dtype)
+
+
+def _count_and_moments(centred: Tensor, earlier_count: Tensor) -> tuple[Tensor, Tensor]:
+    sums = [_sum_by_channel(centred), _sum_by_channel(centred.square())]
+    may_lose_ranks = constant_mode() == "carry-on"
+    if may_lose_ranks:  # The earlier count may have a rank that these sums lack.
+        sums.append(torch.full_like(sums[0], centred.numel() // centred.shape[1]))
+    total = allreduce(torch.stack(sums), name="sync_batch_norm.moments", op=Sum)
+    return (total[2, 0].detach(), total[:2]) if may_lose_ranks else (earlier_count, total)
 
 
 def statistics_beside(parameters: Sequence[Tensor]) -> Iterator[Tensor]:

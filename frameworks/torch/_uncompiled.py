@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from adaptrain._runtime import mode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -30,6 +31,12 @@ def run_while_tracing(function: Function) -> Function:
     """Its result enters the graph as a constant, as with torch.compiler.assume_constant_result."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@run_while_tracing
+def constant_mode() -> str:
+    """The job's mode, for code that may be traced."""
+    return mode()
 
 
 def uncompiled(function: Function) -> Function:

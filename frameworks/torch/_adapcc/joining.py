@@ -8,6 +8,7 @@ from adaptrain import _registration, _runtime
 from adaptrain._objects import gather_objects
 from adaptrain.torch._adapcc.arguments import at_least, whole_number
 from adaptrain.torch.distributed._hook import _twin_of
+from adaptrain.torch.distributed._lifetime import require_fixed_ranks
 from torch.distributed.distributed_c10d import _get_default_group
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ def together(action: Callable[[], T]) -> list[T]:
 
 
 def join_job(local_rank: int, world_rank: int, world_size: int) -> None:
+    require_fixed_ranks("AdapCC's interface")
     if dist.is_initialized() and not _runtime.is_initialized():
         # This lets the ranks meet under any launcher that PyTorch knows.
         _twin_of(_get_default_group())

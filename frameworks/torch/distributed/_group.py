@@ -43,6 +43,7 @@ def create_group(options: Any) -> "Group":
 @all_uncompiled
 class Group(dist.ProcessGroup):
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta, name: str) -> None:
+        _lifetime.require_fixed_ranks("torch.distributed")
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._store, self._name, self._description = store, name, ""
         self._is_default = not dist.is_initialized()

@@ -63,6 +63,17 @@ class Engine:
 _engine: Engine | None = None
 
 
+def require_fixed_ranks(interface: str) -> None:
+    """DistributedDataParallel divides by a world size of its own, which nothing can change."""
+    if (mode := _runtime.mode()) != "fixed":
+        job = "an elastic job" if mode == "elastic" else "a job with --carry-on"
+        raise RuntimeError(
+            f"adaptrain cannot serve {interface} in {job}: it counts on a number of ranks that "
+            "never changes, so gradients would be wrong after a loss. Use "
+            "adaptrain.torch.DistributedOptimizer, or start the job with a plain -np."
+        )
+
+
 def connect(exchange: StoreExchange) -> tuple[Engine, list[int]]:
     """The engine that connects a new group's members, and their ranks in it. Collective."""
     global _engine
