@@ -5,6 +5,7 @@
 #include <cstring>
 #include <span>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 #include <type_traits>
 
@@ -43,9 +44,24 @@ enum class Store : uint8_t { kCached, kStreamed };
 
 void copy_bytes(std::byte* destination, Bytes source, Store store);
 
+// The most that one negotiation message may take, or one batch of them over MPI.
+inline constexpr size_t kMaxMessageBytes = size_t{256} << 20U;
+
+// For the sender.
+inline void check_message_size(size_t bytes) {
+  if (bytes <= kMaxMessageBytes) return;
+  throw std::length_error("A negotiation message is larger than the limit of " +
+                          std::to_string(kMaxMessageBytes >> 20U) +
+                          " MiB. Use shorter names or smaller groups of tensors.");
+}
+
+[[noreturn, gnu::cold]] inline void refuse_message(const char* fault) {
+  throw std::runtime_error(std::string("A message from another rank ") + fault + ".");
+}
+
 // Removes `count` bytes from the front of `bytes` and returns them.
 inline Bytes take(Bytes& bytes, size_t count) {
-  if (count > bytes.size()) throw std::runtime_error("A message from another rank is cut short.");
+  if (count > bytes.size()) refuse_message("is cut short");
   const Bytes front = bytes.first(count);
   bytes = bytes.subspan(count);
   return front;

@@ -1,7 +1,8 @@
 #include "engine/codec.h"
 
+#include <algorithm>
 #include <bit>
-#include <stdexcept>
+#include <span>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -17,6 +18,26 @@ concept Is = std::is_same_v<std::remove_const_t<T>, Wanted>;
 
 template <typename T>
 concept Scalar = std::is_arithmetic_v<T> || std::is_enum_v<T>;
+
+template <typename T>
+concept Sequence = requires(T it) { it.size(); };
+
+// Any bits are a valid value.
+template <typename T>
+concept Number = std::is_arithmetic_v<T> && !std::is_same_v<T, bool>;
+
+constexpr size_t highest(bool /*it*/) { return 1; }
+constexpr size_t highest(Caching /*it*/) { return static_cast<size_t>(Caching::kHit); }
+constexpr size_t highest(Role /*it*/) { return static_cast<size_t>(Role::kCoordinator); }
+constexpr size_t highest(Collective /*it*/) { return kCollectiveNames.size() - 1; }
+constexpr size_t highest(DataType /*it*/) { return kDataTypes.size() - 1; }
+constexpr size_t highest(ReduceOp /*it*/) { return static_cast<size_t>(ReduceOp::kProduct); }
+constexpr size_t highest(Algorithm /*it*/) { return kAlgorithmNames.size() - 1; }
+constexpr size_t highest(Spread /*it*/) { return kSpreadNames.size() - 1; }
+constexpr size_t highest(EarlyRule /*it*/) { return static_cast<size_t>(EarlyRule::kOff); }
+constexpr size_t highest(Receipt::Stage /*it*/) {
+  return static_cast<size_t>(Receipt::Stage::kAll);
+}
 
 auto fields(Is<Treatment> auto& it) {
   return std::tie(it.collective, it.type, it.op, it.root, it.prescale, it.postscale, it.set,
@@ -65,10 +86,56 @@ auto fields(Is<Refusal> auto& it) { return std::tie(it.operation, it.ticket, it.
 auto fields(Is<Receipt> auto& it) { return std::tie(it.set, it.decision, it.stage); }
 auto fields(Is<Stop> auto& it) { return std::tie(it.reason); }
 
+// The fewest bytes in which a value can travel.
+template <typename T>
+constexpr size_t least_bytes() {
+  if constexpr (Scalar<T>) {
+    return sizeof(T);
+  } else if constexpr (Sequence<T>) {
+    return sizeof(uint32_t);
+  } else if constexpr (std::is_same_v<T, std::shared_ptr<const Description>>) {
+    return sizeof(Caching) + sizeof(uint32_t);
+  } else {
+    return []<typename... Fields>(std::type_identity<std::tuple<Fields&...>>) {
+      return (size_t{0} + ... + least_bytes<Fields>());
+    }(std::type_identity<decltype(fields(std::declval<T&>()))>());
+  }
+}
+
+void check_rows(const std::vector<int64_t>& counts) {
+  if (std::ranges::any_of(counts, [](int64_t count) { return count < 0; })) {
+    refuse_message("has a negative number of rows");
+  }
+}
+
+// Empty dimensions count as 1, so that no part of a shape can overflow either.
+void check_shapes(const Spec& spec) {
+  const Collective collective = spec.treatment.collective;
+  int64_t total = 0;
+  for (size_t tensor = 0; tensor <= spec.companions.size(); ++tensor) {
+    std::span<const int64_t> shape = spec.shape_of(tensor);
+    if (shape.empty()) {
+      if (has_rows(collective) && spec.rejection.empty())
+        refuse_message("has a shape without rows");
+    } else if (is_ragged(collective) && shape.front() == kAnyRows) {
+      shape = shape.subspan(1);
+    }
+    auto bytes = static_cast<int64_t>(size_of(spec.type_of(tensor)));
+    bool overflows = false;
+    for (const int64_t extent : shape) {
+      if (extent < 0) refuse_message("has a negative dimension");
+      overflows |= __builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes);
+    }
+    if (overflows || __builtin_add_overflow(total, bytes, &total)) {
+      refuse_message("has a shape that is too large");
+    }
+  }
+}
+
 template <size_t kIndex = 0>
 Message empty_message(size_t index) {
   if constexpr (kIndex == std::variant_size_v<Message>) {
-    throw std::runtime_error("Another rank sent a message of an unknown kind.");
+    refuse_message("is of an unknown kind");
   } else {
     return index == kIndex ? Message(std::in_place_index<kIndex>)
                            : empty_message<kIndex + 1>(index);
@@ -86,12 +153,14 @@ class Codec::Writer {
   template <typename T>
   void write(const T& value) {
     if constexpr (Scalar<T>) {
-      if (end_ + sizeof(T) > codec_.encoded_.size()) codec_.encoded_.resize(2 * (end_ + sizeof(T)));
-      copy_bytes(&codec_.encoded_[end_], bytes_of(value));
-      end_ += sizeof(T);
-    } else if constexpr (requires { value.size(); }) {
+      append(bytes_of(value));
+    } else if constexpr (Sequence<T>) {
       write(static_cast<uint32_t>(value.size()));
-      for (const auto& item : value) write(item);
+      if constexpr (Number<typename T::value_type>) {
+        append(std::as_bytes(std::span(value)));
+      } else {
+        for (const auto& item : value) write(item);
+      }
     } else {
       std::apply([this](const auto&... field) { (this->write(field), ...); }, fields(value));
     }
@@ -119,6 +188,18 @@ class Codec::Writer {
   }
 
  private:
+  [[gnu::always_inline]] void append(Bytes bytes) {
+    const size_t end = end_ + bytes.size();
+    if (end > codec_.encoded_.size()) grow(end);
+    copy_bytes(codec_.encoded_.data() + end_, bytes);
+    end_ = end;
+  }
+
+  [[gnu::cold]] void grow(size_t needed) {
+    check_message_size(needed);
+    codec_.encoded_.resize(std::min(2 * needed, kMaxMessageBytes));
+  }
+
   Codec& codec_;
   size_t end_ = 0;
 };
@@ -127,37 +208,69 @@ class Codec::Reader {
  public:
   Reader(Codec& codec, Bytes bytes) : codec_(codec), rest_(bytes) {}
 
+  bool finished() const { return rest_.empty(); }
+
+  template <Scalar T>
+  T next() {
+    if constexpr (Number<T>) {
+      return take<T>(rest_);
+    } else {
+      static_assert(sizeof(T) == 1);
+      const auto number = take<uint8_t>(rest_);
+      if (number > highest(T{})) refuse_message("has a field of an unknown value");
+      return static_cast<T>(number);
+    }
+  }
+
   template <typename T>
   void read(T& value) {
     if constexpr (Scalar<T>) {
-      value = take<T>(rest_);
-    } else if constexpr (requires { value.size(); }) {
-      // Each item takes a byte at least, so a corrupt length cannot ask for much memory.
-      const auto size = take<uint32_t>(rest_);
-      Bytes items = rest_;
-      value.resize(take(items, size).size());
-      for (auto& item : value) read(item);
+      value = next<T>();
+    } else if constexpr (Sequence<T>) {
+      read_items(value);
     } else {
       std::apply([this](auto&... field) { (this->read(field), ...); }, fields(value));
+      if constexpr (Is<T, Spec>) check_shapes(value);
+      if constexpr (Is<T, Arrival>) check_rows(value.extents);
+      if constexpr (Is<T, Commit>) check_rows(value.rows);
     }
   }
 
   void read(Shared& description) {
-    const auto caching = take<Caching>(rest_);
-    const uint32_t slot = caching == Caching::kNone ? 0 : take<uint32_t>(rest_);
+    const auto caching = next<Caching>();
+    const uint32_t slot = caching == Caching::kNone ? 0 : next<uint32_t>();
     if (caching == Caching::kHit) {
-      description = codec_.received_.at(slot);
+      if (slot >= codec_.received_.size()) refuse_message("refers to an empty cache slot");
+      description = codec_.received_[slot];
       return;
+    }
+    if (caching == Caching::kFill && (slot > codec_.received_.size() || slot >= codec_.capacity_)) {
+      refuse_message("fills a cache slot that does not exist");
     }
     auto fresh = std::make_shared<Description>();
     read(*fresh);
     description = std::move(fresh);
     if (caching == Caching::kNone) return;
     if (slot == codec_.received_.size()) codec_.received_.emplace_back();
-    codec_.received_.at(slot) = description;
+    codec_.received_[slot] = description;
   }
 
  private:
+  template <typename Items>
+  void read_items(Items& items) {
+    using Item = Items::value_type;
+    constexpr size_t kLeast = least_bytes<Item>();
+    const size_t count = next<uint32_t>();
+    if (count == 0) return;
+    if (count * kLeast > rest_.size()) refuse_message("is cut short");
+    items.resize(count);
+    if constexpr (Number<Item>) {
+      copy_bytes(std::as_writable_bytes(std::span(items)).data(), take(rest_, count * kLeast));
+    } else {
+      for (Item& item : items) read(item);
+    }
+  }
+
   Codec& codec_;
   Bytes rest_;
 };
@@ -185,10 +298,11 @@ Bytes Codec::encode(Role addressee, const Message& message) {
 }
 
 Envelope Codec::decode(Bytes bytes) {
-  const auto addressee = take<Role>(bytes);
-  Envelope envelope{addressee, empty_message(take<uint8_t>(bytes))};
   Reader reader(*this, bytes);
+  const auto addressee = reader.next<Role>();
+  Envelope envelope{addressee, empty_message(reader.next<uint8_t>())};
   std::visit([&](auto& message) { reader.read(message); }, envelope.message);
+  if (!reader.finished()) refuse_message("has bytes after its end");
   return envelope;
 }
 

@@ -20,6 +20,8 @@ class Codec {
 
   // The result is valid until the next call.
   Bytes encode(Role addressee, const Message& message);
+  // Throws std::runtime_error unless the bytes are exactly one well-formed message. What it
+  // allocates is in proportion to their number, whatever lengths they claim.
   Envelope decode(Bytes bytes);
 
  private:

@@ -27,6 +27,9 @@ struct Frame {
 // Cuts a pipe into frames, and buffers in both directions so that one system call moves many.
 class FrameStream {
  public:
+  // The most data in a kEager frame.
+  static constexpr size_t kMaxEagerBytes = size_t{8} << 10U;
+
   explicit FrameStream(std::unique_ptr<Pipe> pipe);
 
   void write(FrameKind kind, Bytes first = {}, Bytes second = {});
@@ -36,6 +39,7 @@ class FrameStream {
 
   // Returns whether any bytes came in. Invalidates earlier frames.
   bool fill();
+  // Throws LinkBroken as soon as a header is wrong, without waiting for the body.
   std::optional<Frame> next();
 
  private:

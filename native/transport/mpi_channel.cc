@@ -6,6 +6,8 @@
 #include <string>
 #include <utility>
 
+#include "transport/link.h"
+
 namespace adaptrain {
 namespace {
 
@@ -26,6 +28,14 @@ int start_as(uintptr_t function, const MpiBinding& binding, int peer, MutableByt
   return std::bit_cast<Start>(function)(
       buffer.data(), static_cast<int>(buffer.size()), static_cast<Handle>(binding.byte_type), peer,
       kNegotiationTag, static_cast<Handle>(binding.communicator), request);
+}
+
+Bytes take_message(Bytes& batch, int peer) {
+  if (batch.size() >= sizeof(uint32_t)) {
+    const auto length = take<uint32_t>(batch);
+    if (length <= batch.size()) return take(batch, length);
+  }
+  throw JobFailure("rank " + std::to_string(peer) + " sent a message over MPI that is cut short.");
 }
 
 // Calls `finish` on the front of each queue until it declines.
@@ -54,10 +64,15 @@ MpiChannel::~MpiChannel() {
 }
 
 void MpiChannel::send(int peer, std::vector<std::byte> batch) {
+  check_message_size(batch.size());
   start(binding_.isend, peer, sends_[peer].emplace_back(Transfer{std::move(batch)}));
 }
 
 void MpiChannel::expect(int peer, size_t bytes) {
+  if (bytes > kMaxMessageBytes) {
+    throw LinkBroken("it announced a message of " + std::to_string(bytes) +
+                     " bytes, which is over the limit");
+  }
   start(binding_.irecv, peer,
         receives_[peer].emplace_back(Transfer{std::vector<std::byte>(bytes)}));
 }
@@ -66,9 +81,9 @@ bool MpiChannel::progress(Transport::Listener& listener) {
   const bool sent = retire(sends_, [&](int peer, Transfer& send) { return test(peer, send); });
   const bool received = retire(receives_, [&](int peer, Transfer& receive) {
     if (!test(peer, receive)) return false;
-    for (Bytes batch = receive.buffer; !batch.empty();) {
-      const auto length = take<uint32_t>(batch);
-      listener.on_message(peer, take(batch, length));
+    const std::vector<std::byte> buffer = std::exchange(receive.buffer, {});
+    for (Bytes batch = buffer; !batch.empty();) {
+      listener.on_message(peer, take_message(batch, peer));
     }
     return true;
   });

@@ -30,6 +30,7 @@ class MpiChannel {
   ~MpiChannel();
 
   void send(int peer, std::vector<std::byte> batch);
+  // Throws LinkBroken if that is more than kMaxMessageBytes.
   void expect(int peer, size_t bytes);
   // Returns whether a message finished. A batch holds messages, each after its 32-bit length.
   bool progress(Transport::Listener& listener);
