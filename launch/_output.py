@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import IO
 
@@ -15,6 +16,10 @@ from adaptrain._bootstrap.handshake import receive_exactly
 STDOUT, STDERR = 1, 2
 _HEADER = struct.Struct("!IBI")
 _PIECE_BYTES = 1 << 16
+# A line is held until it has this many bytes.
+_LINE_BYTES = 16 * _PIECE_BYTES
+# More than a held line and one more piece, which is the most that read_pieces() gives.
+_MOST_FRAME_BYTES = 2 * _LINE_BYTES
 # How long the start of a line waits for its end. A progress bar or a prompt has none.
 _LINE_SECONDS = 0.1
 
@@ -34,7 +39,7 @@ async def read_pieces(pipe: IO[bytes]) -> AsyncIterator[bytes]:
             reading = asyncio.ensure_future(reader.read(_PIECE_BYTES))
             begins_line = not held or b"\n" in data
             held += data
-            overdue = not begins_line and (loop.time() > due or len(held) > 16 * _PIECE_BYTES)
+            overdue = not begins_line and (loop.time() > due or len(held) > _LINE_BYTES)
             cut = len(held) if overdue else held.rfind(b"\n") + 1
             if begins_line and not cut:
                 due = loop.time() + _LINE_SECONDS
@@ -70,4 +75,11 @@ async def receive_output(
     with connection, contextlib.suppress(OSError):
         while True:
             rank, stream, length = _HEADER.unpack(await receive_exactly(connection, _HEADER.size))
+            if stream not in (STDOUT, STDERR) or length > _MOST_FRAME_BYTES:
+                print(
+                    "adaptrun: some ranks' output is no longer shown, since it came in a malformed "
+                    f"frame (stream {stream}, {length} bytes).",
+                    file=sys.stderr,
+                )
+                return
             await show(rank, stream, await receive_exactly(connection, length))
