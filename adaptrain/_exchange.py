@@ -36,6 +36,12 @@ class Accumulator(Protocol):
     def branch(self, after: Gradients, due: Callable[[], Any], early: Callable[[], Any]) -> Any:
         """Calls `due` if the latest pass, which gave `after`, was a step's last."""
 
+    def holds_passes(self) -> bool:
+        """Whether a step is under way, as far as that can be told without a session."""
+
+    def clear(self, session: Any) -> None:
+        """Forgets that step. One that is in a tf.compat.v1 graph needs the graph's session."""
+
 
 class Exchange(abc.ABC):
     """A framework says how to handle its tensors, in the abstract methods."""

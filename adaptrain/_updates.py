@@ -1,12 +1,21 @@
 """What a distributed optimizer does between getting a list of gradients and applying it."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from adaptrain._exchange import Accumulator, Exchange, Gradients, holds_maximum, picked, replaced
 from adaptrain._recipe import checked_passes
 from adaptrain._reduce_ops import Adasum
+
+_all_accumulators: weakref.WeakSet[Accumulator] = weakref.WeakSet()
+
+
+def drop_passes(session: Any) -> None:
+    """Has all optimizers forget the backward passes that they have summed, but not applied."""
+    for accumulator in list(_all_accumulators):
+        accumulator.clear(session)
 
 
 class _Computed(NamedTuple):
@@ -101,6 +110,9 @@ class Updater:
             accumulator = next(iter(accumulators), None)
             return step() if accumulator is None else accumulator.branch(gradients, step, skip)
 
+    def holds_passes(self) -> bool:
+        return any(one.holds_passes() for one in self._accumulators.values())
+
     def _accept(self, gradients: Gradients, variables: Sequence[Any], is_reduced: bool) -> bool:
         """Whether to believe the program that it has reduced them."""
         return is_reduced
@@ -151,6 +163,7 @@ class Updater:
             self._accumulators[key] = self.exchange.accumulator(
                 variables, self.passes, self._averages_passes
             )
+            _all_accumulators.add(self._accumulators[key])
         return self._accumulators[key].add(gradients, reduce), self._accumulators[key]
 
     @contextlib.contextmanager

@@ -4,6 +4,7 @@ from adaptrain._job_api import *  # noqa: F403
 from adaptrain._objects import allgather_object as allgather_object
 from adaptrain._objects import broadcast_object as broadcast_object
 from adaptrain.keras import callbacks as callbacks
+from adaptrain.keras import elastic as elastic
 from adaptrain.keras._functions import Compression as Compression
 from adaptrain.keras._functions import PartialDistributedOptimizer as PartialDistributedOptimizer
 from adaptrain.keras._functions import allgather as allgather

@@ -1,6 +1,9 @@
-"""Where the optimizers of Keras 3, and the two kinds of Keras 2, keep their state."""
+"""Where models, the optimizers of Keras 3 and the two kinds of Keras 2 keep their state."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from adaptrain.keras._flavour import keras_of
 
 
 def innermost(optimizer: Any) -> Any:
@@ -32,13 +35,14 @@ def has_state(optimizer: Any) -> bool:
 def variables_of(optimizer: Any) -> list[Any]:
     variables = optimizer.variables
     listed = list(variables() if callable(variables) else variables)
-    # Keras 2 leaves out the state of loss scaling, and the legacy optimizers' learning rate.
+    # Keras 2 leaves out the state of loss scaling, learning rates and Nadam's product.
     scaling = getattr(vars(optimizer).get("_loss_scale"), "_weights", {})
     settings = getattr(innermost(optimizer), "_hyper", {})
+    state = vars(innermost(optimizer))
     extras = (
         *scaling.values(),
         *settings.values(),
-        vars(innermost(optimizer)).get("_learning_rate"),
+        *map(state.get, ("_learning_rate", "_u_product")),
     )
     known = set(map(id, listed))
     return listed + [one for one in extras if hasattr(one, "assign") and id(one) not in known]
@@ -73,3 +77,37 @@ def velocities_of(optimizer: Any) -> list[Any]:
         return []
     velocities = state.get("momentums") or state.get("_momentums") or []
     return [one for one in velocities if one is not None]
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """A model with a train_step of its own may have several, in lists and dicts too."""
+    found = [getattr(model, "optimizer", None)]
+    for name in sorted(vars(model)):
+        held = vars(model)[name]
+        members = held.values() if isinstance(held, Mapping) else held
+        found += members if isinstance(held, Mapping | list | tuple) else [held]
+    optimizers = (one for one in found if hasattr(type(one), "apply_gradients") and keras_of(one))
+    return list({id(one): one for one in optimizers}.values())
+
+
+def weights_of(model: Any) -> list[Any]:
+    try:
+        # Not `variables`, which has the seeds that give each rank its own dropout.
+        weights = model.weights
+    except ValueError:  # Keras 2 refuses for some models that are not built.
+        return []
+    # Keras 2 lists its vocabularies too.
+    return [one for one in weights if hasattr(one, "assign") and one.dtype != "string"]
+
+
+def shared_variables(
+    weights: list[Any], optimizers: list[Any], local: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    """The weights and the optimizers' state, without what belongs to the `local` variables."""
+    slots = [slot for one in optimizers for variable in local for slot in slots_of(one, variable)]
+    excluded = set(map(id, (*local, *slots)))
+    state = [variable for one in optimizers for variable in variables_of(one)]
+    return (
+        [one for one in weights if id(one) not in excluded],
+        [one for one in state if id(one) not in excluded],
+    )

@@ -1,16 +1,14 @@
 """Starts all ranks' models and optimizers alike."""
 
+import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from adaptrain._arrays import arrays
-from adaptrain._native import BROADCAST
-from adaptrain._objects import broadcast_object, gather_objects
-from adaptrain._process_sets import global_process_set
-from adaptrain._runtime import rank, size
-from adaptrain._treatments import make_treatment
-from adaptrain.keras._anatomy import innermost, slots_of, variables_of
+from adaptrain._objects import gather_by_rank, gather_objects
+from adaptrain._runtime import mode, rank, size
+from adaptrain._variables import broadcast_arrays, from_root_or_heir
+from adaptrain.keras._anatomy import innermost, optimizers_of, shared_variables, weights_of
 from adaptrain.keras._callback import Callback
 from adaptrain.keras._flavour import keras, keras_of, read, write
 from adaptrain.keras._interception import updater_of
@@ -38,51 +36,43 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._warn_unless_distributed()
-        if self.broadcast_done:
-            return
-        # Only the root may have loaded a checkpoint, and so have built its model or optimizer.
-        self._build_optimizer_as_root_has()
-        parts = self._parts()
-        counts = gather_objects(lambda: list(map(len, parts)), f"{_NAME}.counts")
-        for variables, ranks_counts in zip(parts, zip(*counts, strict=True), strict=True):
-            if len(set(ranks_counts)) == 1:
-                self._broadcast(variables)
+        if mode() == "elastic":
+            # A newcomer's callback has not run, and the others' may have been cut short.
+            reports = gather_objects(lambda: self.broadcast_done, f"{_NAME}.done")
+            self.broadcast_done = all(reports)
+        if not self.broadcast_done:
+            self._from_root(self._send_what_all_have)
 
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self.broadcast_done:
             weights, state = self._parts()
-            self._broadcast(weights + state)
+            self._from_root(functools.partial(_broadcast, weights + state))
             self.broadcast_done = True
 
-    def _build_optimizer_as_root_has(self) -> None:
+    def _from_root(self, send: Callable[[int], None]) -> None:
+        has_shrunk = mode() == "elastic" and self.root_rank >= size()
+        from_root_or_heir(send, 0 if has_shrunk else self.root_rank)
+
+    def _send_what_all_have(self, root: int) -> None:
+        # Only the root may have loaded a checkpoint, and so have built its model or optimizer.
+        self._build_optimizer_as_root_has(root)
+        parts = self._parts()
+        counts = gather_objects(lambda: list(map(len, parts)), f"{_NAME}.counts")
+        for variables, ranks_counts in zip(parts, zip(*counts, strict=True), strict=True):
+            if len(set(ranks_counts)) == 1:
+                _broadcast(variables, root)
+
+    def _build_optimizer_as_root_has(self, root: int) -> None:
         """Or ranks could average gradients that have different loss scales."""
         optimizer = getattr(self.model, "optimizer", None)
         is_built = getattr(optimizer, "built", None)  # Only Keras 3 has it.
-        root_has = broadcast_object(is_built, self.root_rank, f"{_NAME}.built")
+        root_has = gather_by_rank(lambda: is_built, f"{_NAME}.built").get(root)
         if root_has and optimizer is not None and is_built is False and self.model.built:
             optimizer.build(self.model.trainable_variables)
 
     def _parts(self) -> tuple[list[Any], list[Any]]:
         model = self.model
-        optimizers = _optimizers_of(model)
-        local = self._local_variables
-        slots = [slot for one in optimizers for var in local for slot in slots_of(one, var)]
-        excluded = set(map(id, (*local, *slots)))
-        state = [variable for one in optimizers for variable in variables_of(one)]
-        return (
-            [one for one in _weights_of(model) if id(one) not in excluded],
-            [one for one in state if id(one) not in excluded],
-        )
-
-    def _broadcast(self, variables: list[Any]) -> None:
-        if not variables:
-            return
-        treatment = make_treatment(BROADCAST, _NAME, global_process_set, root_rank=self.root_rank)
-        values = list(map(read, variables))
-        arrays._update_group(values, _NAME, treatment, global_process_set)
-        if rank() != self.root_rank:
-            for variable, value in zip(variables, values, strict=True):
-                write(variable, value)
+        return shared_variables(weights_of(model), optimizers_of(model), self._local_variables)
 
     def _warn_unless_distributed(self) -> None:
         has_plain_step = getattr(type(self.model), "train_step", None) is keras.Model.train_step
@@ -98,22 +88,9 @@ class BroadcastGlobalVariablesCallback(Callback):
             )
 
 
-def _optimizers_of(model: Any) -> list[Any]:
-    """A model with a train_step of its own may have several, in lists and dicts too."""
-    found = [getattr(model, "optimizer", None)]
-    for name in sorted(vars(model)):
-        held = vars(model)[name]
-        members = held.values() if isinstance(held, Mapping) else held
-        found += members if isinstance(held, Mapping | list | tuple) else [held]
-    optimizers = (one for one in found if hasattr(type(one), "apply_gradients") and keras_of(one))
-    return list({id(one): one for one in optimizers}.values())
-
-
-def _weights_of(model: Any) -> list[Any]:
-    try:
-        # Not `variables`, which has the seeds that give each rank its own dropout.
-        weights = model.weights
-    except ValueError:  # Keras 2 refuses for some models that are not built.
-        return []
-    # Keras 2 lists its vocabularies too.
-    return [one for one in weights if hasattr(one, "assign") and one.dtype != "string"]
+def _broadcast(variables: list[Any], root: int) -> None:
+    values = list(map(read, variables))
+    broadcast_arrays(values, root, _NAME)
+    if rank() != root:
+        for variable, value in zip(variables, values, strict=True):
+            write(variable, value)

@@ -9,11 +9,13 @@ from adaptrain._deferral import Deferral
 from adaptrain._exchange import Gradients, holds_maximum
 from adaptrain._flat import Slot
 from adaptrain._process_sets import members
+from adaptrain._regrouping import is_waiting
+from adaptrain._runtime import at_shutdown, session
 from adaptrain._updates import Updater
 from adaptrain.keras._backend import BackendCarrier, BackendExchange
 
 # By the ranks of a process set. They count at the first step, since one rank alone may make a
-# copy of an optimizer, or trace it.
+# copy of an optimizer, or trace it. They start again with the engine, as a newcomer's do.
 _numbers: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 
 
@@ -32,6 +34,7 @@ class DeferringUpdater(Updater):
         # A late gradient can only join a step for the same variables. By the variables' keys.
         self._deferrals: dict[tuple[Hashable, ...], tuple[Sequence[Any], Deferral]] = {}
         self._given: dict[Hashable, _Given] = {}
+        self._session: object = None
 
     def compute(self, compute: Callable[[], Any]) -> list[tuple[Any, Any]]:
         """The gradients stay local, since not all that are computed are applied."""
@@ -47,7 +50,7 @@ class DeferringUpdater(Updater):
     def flush(self, apply: Callable[[list[tuple[Any, Any]]], Any]) -> None:
         if self.exchange.graph() is not None:
             raise RuntimeError("optimizer.flush() must be called outside of tf.function.")
-        for variables, deferral in self._deferrals.values():
+        for variables, deferral in () if is_waiting() else self._present_deferrals().values():
             if (totals := self._carrier.flush(deferral)) is not None:
                 pairs = zip(totals, variables, strict=True)
                 with self._nested():
@@ -81,14 +84,23 @@ class DeferringUpdater(Updater):
             ]
 
             def reduce(values: Gradients, scale: float | None) -> Gradients:
+                if is_waiting():  # A step that a newcomer takes before elastic.run has no partner.
+                    return values
                 return self._deferral_for(keys, shared).reduce(slots, values, scale)
 
             return self._carrier.run(reduce, own, shared, loss_scale())
 
         return self.exchange.reduce(gradients, variables, send)
 
+    def _present_deferrals(self) -> dict[tuple[Hashable, ...], tuple[Sequence[Any], Deferral]]:
+        if self._session is not session():
+            self._session, self._deferrals = session(), {}
+        return self._deferrals
+
     def _deferral_for(self, keys: tuple[Hashable, ...], variables: Sequence[Any]) -> Deferral:
-        if keys not in self._deferrals:
+        if keys not in self._present_deferrals():
+            if not _numbers:
+                at_shutdown(_numbers.clear)
             recipe, memory = self._carrier.recipe, self._carrier.memory
             number = next(_numbers[tuple(members(recipe.process_set))])
             self._deferrals[keys] = variables, Deferral(f"gradients.late.{number}", recipe, memory)

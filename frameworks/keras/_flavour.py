@@ -56,3 +56,12 @@ def runs_in_session() -> bool:
     return (
         IS_KERAS_2 and not sys.modules["tensorflow"].compat.v1.executing_eagerly_outside_functions()
     )
+
+
+def session_in_use() -> Any:
+    """That of tf.compat.v1 in which Keras 2 runs, or None."""
+    if not runs_in_session():
+        return None
+    from tf_keras.src.backend import get_session
+
+    return get_session()

@@ -8,8 +8,9 @@ from adaptrain._exchange import checked_recipe
 from adaptrain._process_sets import ProcessSet, global_process_set
 from adaptrain._recipe import Recipe, checked_lag
 from adaptrain._reduce_ops import Average, Sum
+from adaptrain._regrouping import enter
 from adaptrain.keras._backend import collectives
-from adaptrain.keras._flavour import BACKEND, keras, runs_in_session
+from adaptrain.keras._flavour import BACKEND, keras, runs_in_session, session_in_use
 from adaptrain.keras._optimizer import Options, distribute, distributed_copy
 
 Compression = collectives.Compression
@@ -160,6 +161,5 @@ def _evaluate(collective: Callable[..., Any], value: Any, **options: Any) -> Any
 
 
 def _run(fetch: Any) -> Any:
-    from tf_keras.src.backend import get_session
-
-    return get_session().run(fetch)
+    enter()
+    return session_in_use().run(fetch)

@@ -8,7 +8,10 @@ import torch
 from adaptrain._deferral import Deferral
 from adaptrain._errors import HorovodInternalError
 from adaptrain._exchange import Exchange, Form, Gradients
+from adaptrain._process_sets import members
 from adaptrain._recipe import Recipe
+from adaptrain._regrouping import is_waiting
+from adaptrain._runtime import live_ranks
 from adaptrain.torch._deferrer import TensorMemory
 from adaptrain.torch._tensors import tensors
 
@@ -34,6 +37,12 @@ class _Accumulator:
 
     def branch(self, after: Gradients, due: Callable[[], Any], early: Callable[[], Any]) -> Any:
         return early() if self._count else due()
+
+    def holds_passes(self) -> bool:
+        return self._count > 0
+
+    def clear(self, session: Any) -> None:
+        self._sums, self._count = [None] * len(self._sums), 0
 
 
 def _plus(total: Any, gradient: Any) -> Any:
@@ -91,6 +100,10 @@ class TorchExchange(Exchange):
     def graph(self) -> None:
         return None
 
+    def takes_part(self) -> bool:
+        # A step that a newcomer takes before elastic.run has no partner.
+        return super().takes_part() and not is_waiting()
+
     def _can_overlap(self) -> bool:
         return False
 
@@ -104,7 +117,7 @@ class TorchExchange(Exchange):
         return torch.zeros_like(variable.value) if form > self._form_of(gradient) else gradient
 
     def _divide_by_size(self, gradient: Any) -> Any:
-        return gradient / self.recipe.size
+        return gradient / len(set(members(self.recipe.process_set)).intersection(live_ranks()))
 
     def _send(
         self, name: str, gradients: Gradients, variables: Sequence[Any], op: int, after: Any

@@ -1,6 +1,7 @@
 """Horovod's TensorFlow interface: `import adaptrain.tensorflow as hvd`."""
 
 from adaptrain._job_api import *  # noqa: F403
+from adaptrain.tensorflow import elastic as elastic
 from adaptrain.tensorflow._collectives import Compression as Compression
 from adaptrain.tensorflow._collectives import allgather as allgather
 from adaptrain.tensorflow._collectives import allreduce as allreduce

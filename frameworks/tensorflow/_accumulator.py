@@ -32,8 +32,8 @@ class _Sum:
     def store(self, state: list[Any]) -> list[Any]:
         return [self._total.assign(state[0]), *(self._row_uses.assign(one) for one in state[1:])]
 
-    def clear(self) -> list[Any]:
-        return [one.assign(tf.zeros(one.shape, one.dtype)) for one in (self._total, self._row_uses)]
+    def variables(self) -> list[Any]:
+        return [self._total, self._row_uses]
 
 
 class VariableAccumulator:
@@ -47,6 +47,7 @@ class VariableAccumulator:
         self._sums: dict[int, _Sum] = {}
         self._forms: dict[int, Form] = {}
         self._was_traced = False
+        self._is_in_session = in_session()
 
     def add(self, gradients: Gradients, finish: Callable[[Gradients], Gradients]) -> Gradients:
         self._note_forms(gradients)
@@ -58,7 +59,7 @@ class VariableAccumulator:
         def complete() -> dict[int, Any]:
             if not self._was_traced:
                 self._forms.clear()
-            with once([sums[place].clear() for place in states]):
+            with once([_zero(sums[place].variables()) for place in states]):
                 totals = _as_gradients(states, self._passes if self._averages else 1)
             finished = finish(self._spread(totals))
             return {place: one for place, one in enumerate(finished) if one is not None}
@@ -82,6 +83,19 @@ class VariableAccumulator:
                 return tf.no_op()
 
         return tf.cond(is_due, lambda: as_op(due), lambda: as_op(early))
+
+    def holds_passes(self) -> bool:
+        return not self._is_in_session and bool(self._count.numpy())
+
+    def clear(self, session: Any) -> None:
+        totals = (one for total in self._sums.values() for one in total.variables())
+        variables = [self._count, *totals]
+        if not self._is_in_session:
+            _zero(variables)
+            if not self._was_traced:
+                self._forms.clear()
+        elif (session := session or tf.compat.v1.get_default_session()) is not None:
+            session.run([one.initializer for one in variables if one.graph is session.graph])
 
     def _note_forms(self, gradients: Gradients) -> None:
         forms = enumerate(map(self._form_of, gradients))
@@ -110,6 +124,10 @@ def _as_gradients(states: dict[int, list[Any]], divisor: int) -> dict[int, Any]:
         return tf.IndexedSlices(tf.gather(total, rows) / divisor, rows, tf.shape(total))
 
     return {place: gradient(*state) for place, state in states.items()}
+
+
+def _zero(variables: list[Any]) -> list[Any]:
+    return [one.assign(tf.zeros(one.shape, one.dtype)) for one in variables]
 
 
 def _value_of(variable: Any) -> Any:

@@ -12,8 +12,10 @@ import tensorflow as tf
 
 from adaptrain._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from adaptrain._reduce_ops import NOT_A_DERIVATIVE, Average, Max, Min, Product, Sum
+from adaptrain._runtime import mode
 from adaptrain.tensorflow import _graphs, _turns, _xla
 from adaptrain.tensorflow._library import ops
+from adaptrain.tensorflow._rehearsal import prepare_gateway
 from adaptrain.tensorflow._turns import Seat
 
 _NAMES = {
@@ -32,10 +34,12 @@ class Question(enum.IntEnum):
     LOCAL_SIZE = 3
     INCLUDED = 4
     PLACE_IN_SET = 5
+    LIVE_MEMBERS = 6
 
 
 def ask(question: Question, process_set_id: int = 0, name: str | None = None) -> Any:
     """An int32 that is looked up when the graph runs, since the job may have changed by then."""
+    prepare_gateway()
     if _graphs.is_compiling():
         return _xla.ask(question, process_set_id)
     with _on_host():
@@ -58,6 +62,8 @@ class _Forward(NamedTuple):
     serial: Any
     seat: Seat
     is_compiled: bool = False
+    # Of an alltoall. They are empty if they were even.
+    splits: Any = None
 
 
 class Call(NamedTuple):
@@ -77,6 +83,7 @@ class Call(NamedTuple):
 
     def run(self, tensors: Sequence[Any], splits: Any = None) -> tuple[list[Any], Any]:
         """The results and, for each tensor of an allgather or alltoall, each member's rows."""
+        prepare_gateway()
         forward = self.forward
         if tf.executing_eagerly():
             constants = _eager_constants(self.name, self.prescale, self.postscale)
@@ -157,9 +164,11 @@ class Call(NamedTuple):
         return [by_place.get(place) for place in range(len(inputs))]
 
     def _pull_back(self, inputs: list[Any], rows: Any, gradients: list[Any]) -> list[Any]:
+        def call(collective: int, op: int) -> Call:
+            return Call(collective, self.name, self.process_set_id, op, forward=self.forward)
+
         def run(collective: int, op: int) -> list[Any]:
-            call = Call(collective, self.name, self.process_set_id, op, forward=self.forward)
-            return call.run(gradients)[0]
+            return call(collective, op).run(gradients)[0]
 
         if self.collective == ALLREDUCE:
             if self.op in (Min, Max, Product):
@@ -177,14 +186,28 @@ class Call(NamedTuple):
             )
             return [_own_rows(*triple, place) for triple in triples]
         if self.collective == ALLTOALL:
-            (returned,), _ = self.run(gradients, rows)
+            (returned,), returned_rows = self.run(gradients, rows)
+            if self.forward and mode() == "carry-on":
+                return [_with_gaps(returned, returned_rows, inputs[0], self.forward.splits)]
             # Rows beyond the splits went nowhere.
             surplus = tf.zeros_like(inputs[0][tf.shape(returned)[0] :])
             return [tf.concat([returned, surplus], 0)]
+        if mode() == "carry-on":
+            (*parts, present), rows = call(ALLGATHER, Sum).run([*gradients, one_row()])
+            rows = tf.unstack(tf.reshape(rows, [len(parts) + 1, -1]), len(parts) + 1)
+            wholes, ranks = list(map(_with_gaps, parts, rows, inputs)), tf.size(present)
+        else:
+            wholes = run(ALLGATHER, Sum)
+            ranks = ask(Question.SIZE, self.process_set_id) if self.op == Sum else 1
         factor = tf.constant(self.prescale * self.postscale, tf.float64)
         if self.op == Sum:
-            factor *= tf.cast(ask(Question.SIZE, self.process_set_id), tf.float64)
-        return [whole * tf.cast(factor, whole.dtype) for whole in run(ALLGATHER, Sum)]
+            factor *= tf.cast(ranks, tf.float64)
+        return [whole * tf.cast(factor, whole.dtype) for whole in wholes]
+
+
+def one_row() -> Any:
+    """As one more tensor of an allgather, it counts the ranks that have contributed."""
+    return tf.ones([1], tf.int32)
 
 
 def _on_host() -> contextlib.AbstractContextManager[Any]:
@@ -219,8 +242,17 @@ def _own_rows(whole: Any, rows: Any, own: Any, place: Any) -> Any:
     return tf.reshape(whole[first : first + rows[place]], tf.shape(own))
 
 
+def _with_gaps(returned: Any, rows: Any, original: Any, splits: Any = None) -> Any:
+    """What came back for the rows of `original`, with zeros for those that went to lost ranks."""
+    shape, members = tf.shape(original, tf.int64), tf.size(rows, tf.int64)
+    sent = shape[0] // members + tf.cast(tf.range(members) < shape[0] % members, tf.int64)
+    if splits is not None:
+        sent = tf.concat([splits, sent], 0)[:members]
+    return tf.scatter_nd(tf.where(tf.repeat(rows > 0, sent)), returned, shape)
+
+
 def _differentiate(collective: int, op: Any, *output_gradients: Any) -> list[Any]:
-    name, scales, _, _, turn, *inputs = op.inputs
+    name, scales, splits, _, turn, *inputs = op.inputs
     call = Call(
         collective,
         tf.get_static_value(name).tobytes().decode(),
@@ -230,7 +262,7 @@ def _differentiate(collective: int, op: Any, *output_gradients: Any) -> list[Any
         *tf.get_static_value(scales).tolist(),
     )
     rows, serial, *results = op.outputs
-    forward = _Forward(serial, _turns.seat_for_gradient(turn))
+    forward = _Forward(serial, _turns.seat_for_gradient(turn), splits=splits)
     filled = [
         tf.zeros_like(result) if gradient is None and _has_gradient(result) else gradient
         for gradient, result in zip(output_gradients[2:], results, strict=True)

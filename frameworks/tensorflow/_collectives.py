@@ -15,10 +15,11 @@ from adaptrain._deferral import check_may_join
 from adaptrain._native import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from adaptrain._process_sets import ProcessSet, global_process_set, registered_id
 from adaptrain._reduce_ops import Average, choose_op
+from adaptrain._regrouping import enter
 from adaptrain._submission import bad_name, listed
 from adaptrain._treatments import check_scatter_op, rejecting
 from adaptrain.tensorflow._calls import Call, Question, ask, join_op
-from adaptrain.tensorflow._graphs import is_compiling, unconverted
+from adaptrain.tensorflow._graphs import in_session, is_compiling, unconverted
 from adaptrain.tensorflow._sparse import check_sparse_reduction, is_sparse, reduce_sparse
 
 
@@ -188,37 +189,44 @@ def join() -> Any:
     Meanwhile this rank contributes the identity to the others' allreduces.
     """
     check_may_join()
+    enter()
     return join_op()
 
 
 @unconverted
 def rank_op(name: str | None = None) -> Any:
     """`rank()` as of when the graph runs."""
-    return ask(Question.RANK, name=name)
+    return _ask(Question.RANK, name=name)
 
 
 @unconverted
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """The size of the job or of a process set, as of when the graph runs."""
-    return ask(Question.SIZE, process_set_id, name)
+    return _ask(Question.SIZE, process_set_id, name)
 
 
 @unconverted
 def local_rank_op(name: str | None = None) -> Any:
     """`local_rank()` as of when the graph runs."""
-    return ask(Question.LOCAL_RANK, name=name)
+    return _ask(Question.LOCAL_RANK, name=name)
 
 
 @unconverted
 def local_size_op(name: str | None = None) -> Any:
     """`local_size()` as of when the graph runs."""
-    return ask(Question.LOCAL_SIZE, name=name)
+    return _ask(Question.LOCAL_SIZE, name=name)
 
 
 @unconverted
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
     """1 if this rank is a member when the graph runs, and otherwise 0."""
-    return ask(Question.INCLUDED, process_set_id, name)
+    return _ask(Question.INCLUDED, process_set_id, name)
+
+
+def _ask(question: Question, process_set_id: int = 0, name: str | None = None) -> Any:
+    if tf.executing_eagerly():
+        enter()
+    return ask(question, process_set_id, name)
 
 
 @contextlib.contextmanager
@@ -230,6 +238,9 @@ def _preparing(
         raise bad_name(name)
     if name and not ignore_name_scope and not tf.executing_eagerly():
         name = f"{tf.get_current_name_scope()}/{name}".lstrip("/")
+    # A newcomer's graphs run alone until it joins, but a broadcast is of no use then.
+    if tf.executing_eagerly() or (collective == BROADCAST and not in_session()):
+        enter()
     call = Call(collective, name or "", registered_id(process_set))
     with _telling_others(call, process_set):
         yield call

@@ -1,15 +1,16 @@
 """Reduces lists of TensorFlow's gradients."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from adaptrain._exchange import Exchange, Form, Gradients
+from adaptrain._exchange import Exchange, Form, Gradients, Sender, picked, replaced
 from adaptrain._native import ALLREDUCE
-from adaptrain._process_sets import registered_id
+from adaptrain._process_sets import global_process_set, registered_id
+from adaptrain._runtime import mode
 from adaptrain.tensorflow._accumulator import VariableAccumulator
-from adaptrain.tensorflow._calls import Call
+from adaptrain.tensorflow._calls import Call, Question, ask
 from adaptrain.tensorflow._graphs import descendants, in_session, is_compiling, once
 from adaptrain.tensorflow._sparse import (
     as_dense,
@@ -58,6 +59,31 @@ class TensorFlowExchange(Exchange):
             gradient is None or id(gradient.values if is_sparse(gradient) else gradient) in reached
             for gradient in gradients
         ]
+
+    def takes_part(self) -> bool:
+        return super().takes_part() or self._outlives_membership()
+
+    def _outlives_membership(self) -> bool:
+        """Whether this is a graph, and a reset may move its rank into the set or out of it."""
+        is_subset = self.recipe.process_set is not global_process_set
+        return is_subset and not tf.executing_eagerly() and mode() == "elastic"
+
+    def _reduce_shared(
+        self, gradients: Iterable[Any], variables: Sequence[Any], send: Sender, scales_local: bool
+    ) -> Gradients:
+        reduce, own = super()._reduce_shared, list(gradients)
+        if not (variables and self._outlives_membership()):
+            return reduce(own, variables, send, scales_local)
+        places = [place for place, gradient in enumerate(own) if gradient is not None]
+        results = tf.cond(
+            ask(Question.INCLUDED, registered_id(self.recipe.process_set)) > 0,
+            lambda: picked(places, reduce(own, variables, send, scales_local)),
+            lambda: [
+                self._convert(own[at], variables[at], self._form_of(own[at])) for at in places
+            ],
+            strict=True,
+        )
+        return replaced(own, places, results)
 
     def _can_overlap(self) -> bool:
         return not (tf.executing_eagerly() or is_compiling())

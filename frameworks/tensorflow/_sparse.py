@@ -5,9 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from adaptrain._native import ALLGATHER
+from adaptrain._native import ALLGATHER, ALLREDUCE
 from adaptrain._reduce_ops import Average, Sum
-from adaptrain.tensorflow._calls import Call, Question, ask
+from adaptrain._runtime import mode
+from adaptrain.tensorflow._calls import Call, Question, ask, one_row
+from adaptrain.tensorflow._graphs import once
 
 
 def is_sparse(tensor: Any) -> bool:
@@ -34,19 +36,43 @@ def check_sparse_reduction(op: int, prescale: float = 1.0, postscale: float = 1.
 
 
 def divide_by_size(tensor: Any, process_set_id: int) -> Any:
+    """By the members that are left, as far as this rank knows."""
+    question = Question.LIVE_MEMBERS if mode() == "carry-on" else Question.SIZE
+    return _divide(tensor, ask(question, process_set_id))
+
+
+def _divide(tensor: Any, ranks: Any) -> Any:
     if is_sparse(tensor):
-        values = divide_by_size(tensor.values, process_set_id)
-        return tf.IndexedSlices(values, tensor.indices, tensor.dense_shape)
-    size = tf.cast(ask(Question.SIZE, process_set_id), tensor.dtype)
-    return tf.truncatediv(tensor, size) if tensor.dtype.is_integer else tensor / size
+        return tf.IndexedSlices(_divide(tensor.values, ranks), tensor.indices, tensor.dense_shape)
+    divisor = tf.cast(ranks, tensor.dtype)
+    return tf.truncatediv(tensor, divisor) if tensor.dtype.is_integer else tensor / divisor
 
 
 def reduce_sparse(tensors: Sequence[Any], name: str, op: int, process_set_id: int) -> list[Any]:
     # One dtype, since ranks may have made their indices in different ways.
     parts = [part for one in tensors for part in (one.values, tf.cast(one.indices, tf.int64))]
-    gathered, _ = Call(ALLGATHER, name, process_set_id, with_joined=True).run(parts)
+    counts = op == Average and mode() == "carry-on"
+    call = Call(ALLGATHER, name, process_set_id, with_joined=True)
+    gathered, _ = call.run([*parts, one_row()] if counts else parts)
+    present = gathered.pop() if counts else None
     sums = [
         tf.IndexedSlices(values, tf.cast(indices, own.indices.dtype), own.dense_shape)
         for own, values, indices in zip(tensors, gathered[::2], gathered[1::2], strict=True)
     ]
-    return sums if op == Sum else [divide_by_size(one, process_set_id) for one in sums]
+    if op == Sum:
+        return sums
+    if counts:
+        with once(present):
+            ranks = tf.size(present) + _count_joined(name and f"{name}.joined", process_set_id)
+    else:
+        ranks = ask(Question.SIZE, process_set_id)
+    return [_divide(one, ranks) for one in sums]
+
+
+def _count_joined(name: str, process_set_id: int) -> Any:
+    """They count in an Average, but an allgather cannot tell them from ranks that are lost."""
+    place, members = (ask(one, process_set_id) for one in (Question.PLACE_IN_SET, Question.SIZE))
+    own = tf.one_hot(place, members, dtype=tf.float64)
+    (shares,), _ = Call(ALLREDUCE, name, process_set_id, Average).run([own])
+    counted = tf.cast(tf.round(1 / tf.reduce_max(shares)), tf.int32)
+    return counted - tf.math.count_nonzero(shares, dtype=tf.int32)

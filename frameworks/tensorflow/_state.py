@@ -7,6 +7,8 @@ import tensorflow as tf
 
 from adaptrain import _objects
 from adaptrain._process_sets import ProcessSet, global_process_set
+from adaptrain._regrouping import enter
+from adaptrain._variables import from_root_or_heir
 from adaptrain.tensorflow._collectives import broadcast_group
 from adaptrain.tensorflow._graphs import once, unconverted
 
@@ -27,7 +29,11 @@ def broadcast_(
         raise TypeError(f"Only variables can be overwritten, not {type(wrong[0]).__name__}.")
     if not variables:
         return []
-    values = broadcast_group(variables, root_rank, name or "variables", name is None, process_set)
+
+    def send(root: int) -> list[Any]:
+        return broadcast_group(variables, root, name or "variables", name is None, process_set)
+
+    values = from_root_or_heir(send, root_rank, process_set, tf.errors.FailedPreconditionError)
     with once([one.assign(value) for one, value in zip(variables, values, strict=True)]):
         return list(map(tf.identity, values))
 
@@ -66,6 +72,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: 
             self._broadcast = broadcast_global_variables(self.root_rank)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        enter()
         session.run(self._broadcast)
 
 

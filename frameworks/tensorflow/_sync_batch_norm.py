@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from adaptrain._native import ALLREDUCE
 from adaptrain._reduce_ops import Sum
-from adaptrain.tensorflow._collectives import allreduce
+from adaptrain.tensorflow._calls import Call
 from adaptrain.tensorflow._graphs import unconverted
 
 _IS_KERAS_3 = hasattr(tf.keras, "ops")
@@ -70,7 +71,7 @@ def _moments_of_all_ranks(
         sums + count * shift,
         squares + (2 * sums + count * shift) * shift,
     ]
-    reduced = allreduce(tf.stack(own), op=Sum, name="sync_batch_norm", ignore_name_scope=True)
+    (reduced,), _ = Call(ALLREDUCE, "sync_batch_norm", op=Sum).run([tf.stack(own)])
     mean, mean_square = tf.unstack(reduced[1:] / tf.maximum(reduced[0], 1), 2)
     moments = mean, tf.maximum(mean_square - mean * mean, 0)
     mean, variance = (tf.cast(one, inputs.dtype) for one in moments)

@@ -21,11 +21,13 @@ def check_names(modules):
 
 
 def test_all_names_have_horovods_parameters(tf_keras):
-    assert set(tf_keras(check_names, TENSORFLOW_MODULES)) == {137}
+    assert set(tf_keras(check_names, TENSORFLOW_MODULES)) == {150}
 
 
 def test_the_names_of_keras_are_there_on_pytorch(torch_job):
-    assert set(torch_job(check_names, ["horovod.keras", "horovod.keras.callbacks"])) == {39}
+    modules = ["horovod.keras", "horovod.keras.callbacks", "horovod.keras.elastic"]
+
+    assert set(torch_job(check_names, modules)) == {44}
 
 
 def test_wrapped_tapes_and_optimizers_have_horovods_methods(tf_keras):
@@ -43,8 +45,8 @@ def test_wrapped_tapes_and_optimizers_have_horovods_methods(tf_keras):
         assert (
             hvd.keras.callbacks.MetricAverageCallback is hvd_keras.callbacks.MetricAverageCallback
         )
-        with pytest.raises(AttributeError, match="does not support elastic training"):
-            _ = hvd.elastic
+        assert hvd.keras.elastic.KerasState is hvd_keras.elastic.KerasState
+        assert callable(hvd.elastic.run)
 
     tf_keras(check)
 

@@ -13,3 +13,4 @@ from adaptrain.keras._functions import broadcast_global_variables as broadcast_g
 from adaptrain.keras._functions import load_model as load_model
 from adaptrain.keras._functions import reducescatter as reducescatter
 from adaptrain.tensorflow.keras import callbacks as callbacks
+from adaptrain.tensorflow.keras import elastic as elastic
