@@ -11,6 +11,7 @@ from adaptrain.launch._flag_kinds import Kind
 # with flags that Horovod lacks, so they keep their meaning.
 _ABBREVIATIONS = {
     "--binding-args": ("--bi", "--bin", "--bind"),
+    "--cache-capacity": ("--ca",),
     "--no-autotune": ("--no-a",),
     "--reset-limit": ("--r", "--re"),
 }

@@ -77,6 +77,7 @@ class OpenedFile(click.File):
 
 
 COUNT = number("n", int)
+RANKS = number("n", int, 1)
 SECONDS = number("seconds", float)
 PATH = Parsed("path", _expand_path)
 WORDS = Parsed("text", _split_words)

@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 
 import click
 
+from adaptrain.launch._elastic_flags import ELASTIC
 from adaptrain.launch._flag import Flag
 from adaptrain.launch._flag_kinds import (
     COUNT,
     EXISTING_FILE,
     HOSTS,
     PATH,
+    RANKS,
     SECONDS,
     WORDS,
     Kind,
@@ -19,7 +21,6 @@ from adaptrain.launch._flag_kinds import (
     number,
 )
 
-_RANKS = number("n", int, 1)
 _LONGEST_START_SECONDS = 10**6
 _LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL")
 _BROADCASTS = ("auto", "chain", "binary", "knomial", "scatter-allgather", "double-tree")
@@ -47,7 +48,7 @@ class _StallCheck(Flag):
 _JOB = (
     Flag(
         "-np --num-proc",
-        _RANKS,
+        RANKS,
         "How many ranks to start. With a list of hosts, the default is one for each slot.",
     ),
     Flag("-H --hosts", HOSTS, "Hosts to fill, in order."),
@@ -253,35 +254,6 @@ INERT = (
     Flag("--disable-cache"),
     Flag("--jsrun"),
     Flag("--tcp"),
-)
-
-ELASTIC = (
-    Flag(
-        "--min-num-proc --min-np",
-        _RANKS,
-        "The fewest ranks that go on. Without --carry-on, it makes the job elastic.",
-    ),
-    Flag("--max-num-proc --max-np", _RANKS, "The most ranks of an elastic job."),
-    Flag(
-        "--host-discovery-script",
-        PATH,
-        "A command that prints the hosts, each second. It makes the job elastic.",
-    ),
-    Flag("--slots-per-host", _RANKS, "The slots of a host for which that command gives none."),
-    Flag(
-        "--elastic-timeout",
-        SECONDS,
-        "How long to wait for -np slots at the start, and for --min-np ranks later.",
-        sets="HOROVOD_ELASTIC_TIMEOUT",
-        outranks="ADAPTRAIN_ELASTIC_TIMEOUT_SECONDS",
-    ),
-    Flag("--reset-limit", COUNT, "How often an elastic job may regroup."),
-    Flag(
-        "--blacklist-cooldown-range",
-        SECONDS,
-        "The least and the most time before a failed worker's slot is used again.",
-        nargs=2,
-    ),
 )
 
 FLAGS = (*_JOB, *ELASTIC, *_OUTPUT, *_SETTINGS, *_PLANNING, *INERT)

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from adaptrain.launch._flags import ELASTIC, among
+from adaptrain.launch._elastic_flags import ELASTIC
+from adaptrain.launch._flags import among
 from adaptrain.launch._hosts import Host
 
 

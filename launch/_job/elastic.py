@@ -3,18 +3,20 @@
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 from adaptrain._bootstrap.exchange import name_ranks
 from adaptrain.launch._job import discovery
 from adaptrain.launch._job.ending import Ending
 from adaptrain.launch._job.job import Job
 from adaptrain.launch._job.slots import Slots
-from adaptrain.launch._job.tolerant import Tolerant, count_ranks
+from adaptrain.launch._job.tolerant import Tolerant, count_ranks, in_order_of_ranks
 from adaptrain.launch._job.workers import Worker
 
 # For each rank. A script that cannot get as far as init() would else be restarted for ever.
 _TRIES_TO_START = 3
+# How long a job that has finished waits for a dismissed worker to exit.
+_LEAVING_SECONDS = 3.0
 
 
 class Elastic(Tolerant):
@@ -22,7 +24,7 @@ class Elastic(Tolerant):
         super().__init__(job)
         self._slots = Slots(self._tolerance.max_size, self._tolerance.cooldown_range)
         # Dismissed members that have exited. They may have got to the end before their next commit.
-        self._departed: list[int] = []
+        self._departed: list[Worker] = []
         self._script_fault: str | None = None
         self._keeps_unlisted = False
         self._failed_runs = 0
@@ -43,14 +45,15 @@ class Elastic(Tolerant):
             self._follow_slots()
 
     def finishers(self) -> list[int]:
-        return sorted(
-            (*self._finished, *self._departed), key=lambda one: self._seniority.get(one, one)
-        )
+        return in_order_of_ranks((*self._finished, *self._departed))
 
     def formed(self, epoch: int, workers: list[int]) -> None:
         before = self._members
         super().formed(epoch, workers)
         self._departed.clear()
+        # A process takes a while to exit, and only its status will show why it has left.
+        for former in self._still_live(set(before).difference(workers)):
+            self._slots.expect_exit(former.id)
         if before and before != workers:
             who = name_ranks(workers).replace("rank", "worker")
             self._job.say(f"the job now has {count_ranks(len(workers))}: {who}.")
@@ -104,10 +107,10 @@ class Elastic(Tolerant):
         if self._job.is_ending or self._finished:
             return
         self._slots.fill(time.monotonic(), self._start)
-        holders = self._survivors()
-        for worker in [self._workers.live[one] for one in self._slots.dismiss(holders)]:
+        for worker in self._still_live(self._slots.dismiss(self._survivors())):
             if worker.id in self._members:
                 self._job.say(f"{self._name(worker)} has lost its slot, and leaves at a commit.")
+                worker.is_dismissed = True
                 self._job.membership.dismiss(worker.id)
             else:
                 self._withdraw(worker, "its slot is gone")
@@ -128,42 +131,45 @@ class Elastic(Tolerant):
         self._workers.remove(worker)
         self._job.membership.exited(worker.id, False)
         self._seat()
+        self._end_if_all_are_gone()
 
     def _succeeded(self, worker: Worker) -> None:
         survivors = self._survivors()
         # The last one with the state is never let go, so it has got to the end.
-        if self._is_leaving(worker) and survivors != [worker.id]:
+        if worker.is_dismissed and survivors != [worker.id]:
             self._see_off(worker)
-        elif worker.id not in survivors:
+        elif self._members and worker.rank is None:
             self._lose(worker, 1, "it exited with status 0 before it had joined")
         else:
             super()._succeeded(worker)
-            for newcomer in list(self._workers.live.values()):
-                if newcomer.id not in survivors and not self._is_leaving(newcomer):
-                    self._withdraw(newcomer, "the job is finishing")
-            self._end_if_all_are_gone()
+            outsiders = [one for one in self._workers.live if one not in survivors]
+            for outsider in self._still_live(outsiders):
+                if outsider.is_dismissed:
+                    self._job.duties.spawn(self._stop_waiting_for(outsider))
+                elif outsider.rank is None:
+                    self._withdraw(outsider, "the job is finishing")
+
+    async def _stop_waiting_for(self, dismissed: Worker) -> None:
+        """Nobody watches it any more, and its host may well have been switched off."""
+        await asyncio.sleep(_LEAVING_SECONDS)
+        for worker in self._still_live([dismissed.id]):
+            self._withdraw(worker, "it was dismissed, and the job is finishing")
+
+    def _still_live(self, workers: Iterable[int]) -> Iterator[Worker]:
+        """One by one, since telling the server of one may get another dropped."""
+        return (self._workers.live[one] for one in workers if one in self._workers.live)
 
     def _see_off(self, worker: Worker) -> None:
         if worker.id in self._members:
-            self._departed.append(worker.id)
+            self._departed.append(worker)
         self._slots.vacate(worker.id, time.monotonic(), failed=False)
         self._workers.remove(worker)
         self._job.membership.exited(worker.id, True)
         self._follow_slots()
         self._end_if_all_are_gone()
 
-    def _is_leaving(self, worker: Worker) -> bool:
-        return self._slots.is_leaving(worker.id)
-
-    def _lineup(self) -> Sequence[Worker]:
-        return [one for one in self._workers.live.values() if not self._is_leaving(one)]
-
-    def _name(self, worker: Worker) -> str:
-        if worker.id not in self._members:
-            return f"worker {worker.id} on {worker.hostname}"
-        rank = self._members.index(worker.id)
-        tag = "" if rank == worker.id else f" (worker {worker.id})"
-        return f"rank {rank}{tag} on {worker.hostname}"
+    def _lineup(self) -> list[Worker]:
+        return [one for one in self._workers.live.values() if not self._slots.is_leaving(one.id)]
 
     def _make_up_for(self, worker: Worker) -> str:
         seconds = self._slots.vacate(worker.id, time.monotonic(), failed=True)

@@ -98,9 +98,13 @@ class Slots:
             kept = [worker for worker in unwanted if worker in holders][:room]
             unwanted = [worker for worker in unwanted if worker not in kept]
         for worker in unwanted:
-            self._of_worker[worker].is_leaving = True
-        self._tidy()
+            self.expect_exit(worker)
         return unwanted
+
+    def expect_exit(self, worker: int) -> None:
+        """It no longer counts towards the maximum, but its slot is not free yet."""
+        self._of_worker[worker].is_leaving = True
+        self._tidy()
 
     def unwanted(self) -> list[int]:
         """The workers that have no place and are not yet leaving, oldest first."""

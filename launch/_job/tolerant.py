@@ -3,7 +3,7 @@
 import abc
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from adaptrain.launch import _processes
 from adaptrain.launch._job.ending import Ending
@@ -19,6 +19,10 @@ def count_ranks(count: int) -> str:
     return "1 rank" if count == 1 else f"{count} ranks"
 
 
+def in_order_of_ranks(workers: Iterable[Worker]) -> list[int]:
+    return [one.id for one in sorted(workers, key=lambda one: (one.seniority or 0, one.id))]
+
+
 class Tolerant(abc.ABC):
     def __init__(self, job: Job) -> None:
         assert job.plan.tolerance
@@ -26,21 +30,12 @@ class Tolerant(abc.ABC):
         self._workers = Workers(job, self._lose)
         # Of the latest epoch, in the order of their ranks. Some may have gone since.
         self._members: list[int] = []
-        # For each member and finisher, a number that keeps its order among all members ever.
-        self._seniority: dict[int, int] = {}
         self._seniorities = itertools.count()
-        self._finished: list[int] = []
+        self._finished: list[Worker] = []
         # Of a worker that failed after another had finished, unless the rest have regrouped since.
         self._late_failure: Ending | None = None
         self._holds_seats = True
         self._loss_at_hand: Ending | None = None
-
-    @abc.abstractmethod
-    def _lineup(self) -> Sequence[Worker]:
-        """The job as it will probably be, in the order of its ranks."""
-
-    @abc.abstractmethod
-    def _name(self, worker: Worker) -> str: ...
 
     @abc.abstractmethod
     def _make_up_for(self, worker: Worker) -> str:
@@ -53,7 +48,7 @@ class Tolerant(abc.ABC):
         return any(not one.supervisor for one in self._workers.live.values())
 
     def finishers(self) -> list[int]:
-        return sorted(self._finished, key=lambda worker: self._seniority.get(worker, worker))
+        return in_order_of_ranks(self._finished)
 
     def welcome(self, supervisor: Supervisor) -> None:
         self._workers.welcome(supervisor)
@@ -79,19 +74,20 @@ class Tolerant(abc.ABC):
     def formed(self, epoch: int, workers: list[int]) -> None:
         self._members = list(workers)
         self._late_failure = None
-        for worker in workers:
-            if worker not in self._seniority:
-                self._seniority[worker] = next(self._seniorities)
-        self._seniority = {
-            worker: self._seniority[worker]
-            for worker in (*self._finished, *workers)
-            if worker in self._seniority
-        }
+        for rank, member in enumerate(workers):
+            if worker := self._workers.live.get(member):
+                if worker.rank is None or self._tolerance.mode == "elastic":
+                    worker.rank = rank
+                if worker.seniority is None:
+                    worker.seniority = next(self._seniorities)
 
     def waiting(self, message: str) -> None:
         self._job.say(message)
 
     def gave_up(self, reason: str) -> None:
+        if self._finished and not self._members:
+            return  # The command may need no init(). If it does, the server's refusal will fail it.
+        reason = reason.removesuffix(".") + "."
         if loss := self._loss_at_hand:
             self._job.end(Ending(loss.status, f"{loss.message} {reason[:1].upper()}{reason[1:]}"))
         else:
@@ -110,13 +106,23 @@ class Tolerant(abc.ABC):
             self._holds_seats = False
             self._workers.seat(self._lineup())
 
+    def _lineup(self) -> list[Worker]:
+        """The job as it will probably be, in the order of its ranks."""
+        return list(self._workers.live.values())
+
+    def _name(self, worker: Worker) -> str:
+        if worker.rank is None:
+            return f"worker {worker.id} on {worker.hostname}"
+        tag = "" if worker.rank == worker.id else f" (worker {worker.id})"
+        return f"rank {worker.rank}{tag} on {worker.hostname}"
+
     def _survivors(self) -> list[int]:
         """The members that are left, or before the first epoch all who may become one."""
         live = self._workers.live
         return [one for one in self._members if one in live] if self._members else list(live)
 
     def _succeeded(self, worker: Worker) -> None:
-        self._finished.append(worker.id)
+        self._finished.append(worker)
         self._workers.remove(worker)
         self._job.membership.exited(worker.id, True)
         self._end_if_all_are_gone()
@@ -156,5 +162,5 @@ class Tolerant(abc.ABC):
         return f"{count_ranks(left)} {'goes' if left == 1 else 'go'} on."
 
     def _end_if_all_are_gone(self) -> None:
-        if not self._workers.live:
+        if self._finished and not self._workers.live:
             self._job.end(self._late_failure or Ending(0))

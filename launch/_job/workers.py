@@ -33,6 +33,11 @@ class Worker:
     carrier: subprocess.Popen[bytes] | None = None
     supervisor: Supervisor | None = None
     is_seated: bool = False
+    is_dismissed: bool = False
+    # In the last epoch that had it, if one has.
+    rank: int | None = None
+    # Keeps the order of the ranks, also among workers that were in different epochs.
+    seniority: int | None = None
     # Set when its supervisor has greeted the launcher, or is no longer wanted.
     arrival: asyncio.Event = field(default_factory=asyncio.Event)
 

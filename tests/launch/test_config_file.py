@@ -109,13 +109,6 @@ def test_values_mean_what_they_would_on_the_command_line(monkeypatch):
     }
 
 
-def test_an_elastic_key_is_refused_like_its_flag(plan):
-    Path("config.yaml").write_text("blacklist_cooldown_range: [10, 100]")
-
-    with pytest.raises(ValueError, match="Leave out --blacklist-cooldown-range"):
-        plan("-np 1 --config-file config.yaml true")
-
-
 @pytest.mark.parametrize(
     ("right", "wrong", "line", "cause"),
     [

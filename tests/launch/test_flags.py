@@ -186,25 +186,6 @@ def test_a_flag_outranks_what_a_rank_inherits(horovodrun, mode):
 
 
 @pytest.mark.parametrize(
-    "flag",
-    [
-        "--min-np 1",
-        "--min-num-proc 1",
-        "--max-np 4",
-        "--max-num-proc 4",
-        "--slots-per-host 2",
-        "--elastic-timeout 600",
-        "--reset-limit 0",
-        "--blacklist-cooldown-range 10 100",
-        "--host-discovery-script ./discover.sh",
-    ],
-)
-def test_elastic_flags_are_refused_by_name(plan, flag):
-    with pytest.raises(ValueError, match=f"cannot run elastic jobs yet.*Leave out {flag[:6]}"):
-        plan(f"-np 2 {flag} python train.py")
-
-
-@pytest.mark.parametrize(
     ("flag", "complaint"),
     [
         ("--fusion-threshold-mb -1", "'-1', but must be a number of at least 0"),

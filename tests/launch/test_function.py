@@ -93,7 +93,10 @@ def test_a_missing_executable_is_named():
         ({"hostfile": "/no/such/file"}, ValueError, "No such file"),
         ({"use_gloo": True, "use_mpi": True}, ValueError, "uses no MPI"),
         ({"use_gloo": True, "network_interface": "nope0"}, ValueError, "interfaces nope0"),
-        ({"min_np": 1, "slots": 2}, ValueError, "elastic jobs yet.*Leave out min_np, slots"),
+        ({"min_np": 1, "min_num_proc": 2}, ValueError, "min_np is 1, but min_num_proc is 2"),
+        ({"min_np": 3, "max_np": 2}, ValueError, "--min-np is 3, which is more than --max-np 2"),
+        ({"min_np": 1, "cooldown_range": [5]}, ValueError, "must be two numbers"),
+        ({"host_discovery_script": "exit 3"}, RuntimeError, "'exit 3' exited with status 3"),
     ],
 )
 def test_bad_arguments_start_nothing(options, error, complaint):

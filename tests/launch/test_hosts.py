@@ -1,6 +1,12 @@
 import pytest
 
-from adaptrain.launch._hosts import Host, parse_host_file, parse_host_list, place_ranks
+from adaptrain.launch._hosts import (
+    Host,
+    parse_discovered_hosts,
+    parse_host_file,
+    parse_host_list,
+    place_ranks,
+)
 
 HOSTS = [Host("a", 2), Host("b", 2), Host("c", 1)]
 TEXT = "a slots=2\nb:2\nc\n"
@@ -27,6 +33,7 @@ TEXT = "a slots=2\nb:2\nc\n"
 )
 def test_host_files_are_read_as_people_write_them(content):
     assert parse_host_file(content) == HOSTS
+    assert parse_discovered_hosts(content, 1) == HOSTS
 
 
 @pytest.mark.parametrize("text", ["a:2,b:2,c", "a:2,b:2,c:1,", " a:2, b:2 ,,c", "a,a,b:2,c"])
@@ -55,6 +62,20 @@ def test_a_bad_line_is_named_by_number(line):
 def test_a_file_of_comments_is_refused():
     with pytest.raises(ValueError, match="names no host"):
         parse_host_file(b"# a:2\n")
+
+
+def test_a_discovery_script_may_list_nothing_and_leave_out_slots():
+    assert parse_discovered_hosts(b"", 4) == []
+    assert parse_discovered_hosts(b"a\nb:1\nc:0\n::1", 4) == [
+        Host("a", 4),
+        Host("b", 1),
+        Host("::1", 4),
+    ]
+
+
+def test_an_endless_line_is_not_quoted_whole():
+    with pytest.raises(ValueError, match=r"^line 1: 'a{40}'\.\.\. is too long for a host\.$"):
+        parse_discovered_hosts(b"a" * 100_000, 1)
 
 
 def test_hosts_are_filled_in_order_and_spare_ones_left_out():
