@@ -66,7 +66,9 @@ _MODULES: dict[str, str | dict[str, str]] = {
     "horovod.tensorflow.sync_batch_norm": _take("adaptrain.tensorflow", "SyncBatchNormalization"),
     "horovod.torch": "adaptrain.torch",
     "horovod.torch.compression": _compression("adaptrain.torch"),
-    "horovod.torch.elastic": "adaptrain.torch.elastic",
+    "horovod.torch.elastic": _take(
+        "adaptrain.torch.elastic", "ElasticSampler", "ObjectState", "State", "TorchState", "run"
+    ),
     "horovod.torch.elastic.sampler": _take("adaptrain.torch.elastic", "ElasticSampler"),
     "horovod.torch.elastic.state": _take("adaptrain.torch.elastic", "ObjectState", "TorchState"),
     "horovod.torch.functions": _take(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 # How often a function may fail, with the same ranks and without a commit, before that is final.
-MAX_TRIES = 3
+MAX_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,8 @@ class Verdict:
     # The call that the job is in, and the ranks that have yet to reach it.
     call: Call
     behind: tuple[int, ...]
-    # The lowest rank with the job's state, and the ranks before it.
+    # The lowest rank, or None if it lacks the job's state. Those that have it are ranked first.
     source: int | None
-    in_the_way: tuple[int, ...]
     needs_sync: bool
     is_reset: bool
     failures: tuple[str, ...]
@@ -56,7 +55,7 @@ def judge(reports: Mapping[int, Report]) -> Verdict:
     everyone = reports.values()
     processes = tuple(one.process for one in everyone)
     call = max((one.call for one in everyone), key=lambda call: call.number)
-    source = next((rank for rank, one in reports.items() if one.has_state), None)
+    lowest = min(reports)
     failures = tuple(dict.fromkeys(one.failure for one in everyone if one.failure))
     is_stuck = all(
         one.futile_tries >= MAX_TRIES and one.tried_with == processes for one in everyone
@@ -65,8 +64,7 @@ def judge(reports: Mapping[int, Report]) -> Verdict:
         processes,
         call,
         behind=tuple(rank for rank, one in reports.items() if one.call.is_over_before(call)),
-        source=source,
-        in_the_way=tuple(rank for rank in reports if source is None or rank < source),
+        source=lowest if reports[lowest].has_state else None,
         needs_sync=any(one.needs_sync for one in everyone),
         is_reset=any(one.is_reset for one in everyone),
         failures=failures,

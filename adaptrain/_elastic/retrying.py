@@ -16,6 +16,10 @@ from adaptrain._objects import gather_by_rank
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Translator = Callable[[Exception], bool]
+_STATE_IS_LOST = (
+    "Every rank that had the job's state was lost before a newcomer had received it. Start the job "
+    "again from a checkpoint."
+)
 
 
 @dataclass
@@ -29,8 +33,17 @@ class _Process:
 _process = _Process()
 
 
-def run(func: _Function, *, translate: _Translator | None = None) -> _Function:
-    """`translate` says whether another library's exception stands for a HorovodInternalError."""
+def run(
+    func: _Function,
+    *,
+    translate: _Translator | None = None,
+    abandon: Callable[[], object] = lambda: None,
+) -> _Function:
+    """The decorator, with two ways for a framework to take part.
+
+    `translate` says whether another library's exception stands for a HorovodInternalError.
+    `abandon` drops what an attempt has left half done.
+    """
     if not callable(func):
         raise TypeError(f"run decorates a function, not {func!r}.")
     name = getattr(func, "__qualname__", type(func).__name__)
@@ -41,7 +54,8 @@ def run(func: _Function, *, translate: _Translator | None = None) -> _Function:
         call = Call(_process.next_call, _signature(name, state, [*args, *kwargs.values()]))
         _process.is_in_a_call = True
         try:
-            return _Attempts(state, call, translate).make(lambda: func(state, *args, **kwargs))
+            attempts = _Attempts(state, call, translate)
+            return attempts.make(lambda: func(state, *args, **kwargs), abandon)
         finally:
             _process.is_in_a_call = False
 
@@ -80,9 +94,10 @@ class _Attempts:
         self._tried_with: tuple[str, ...] = ()
         self._first_rank = _runtime.rank()
 
-    def make(self, attempt: Callable[[], Any]) -> Any:
+    def make(self, attempt: Callable[[], Any], abandon: Callable[[], object]) -> Any:
         # It may have changed since it was made, as by loading a checkpoint.
         self._state.save()
+        _process.has_synced |= self._state._is_in_step
         while True:
             commits = self._state._commit_count
             self._state._is_in_step = False
@@ -102,6 +117,7 @@ class _Attempts:
             has_committed = self._state._commit_count > commits
             self._futile_tries = 0 if has_committed else self._futile_tries + 1
             self._is_reset = True
+            abandon()
             # A job that carries on has regrouped by itself, and must keep its ranks.
             if _runtime.mode() != "carry-on":
                 _regrouping.regroup()
@@ -163,11 +179,8 @@ class _Attempts:
                 return verdict
 
     def _act_on(self, verdict: Verdict) -> None:
-        if _runtime.rank() in verdict.in_the_way or verdict.source is None:
-            raise _FinalError(RuntimeError(_without_state(verdict.source)))
-        if verdict.in_the_way:
-            # A program's own sync() copies rank 0, so the source has to become rank 0 first.
-            raise HorovodInternalError("Rank 0 is a newcomer that has not got the job's state.")
+        if verdict.source is None:
+            raise _FinalError(RuntimeError(_STATE_IS_LOST))
         error, self._error = self._error, None
         if verdict.is_hopeless:
             failure = HorovodInternalError(
@@ -203,15 +216,3 @@ class _FinalError(Exception):
 
 def _describe(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
-
-
-def _without_state(source: int | None) -> str:
-    if source is None:
-        return (
-            "Every rank that had the job's state was lost before a newcomer had received it. "
-            "Start the job again from a checkpoint."
-        )
-    return (
-        "This newcomer had not received the job's state when the older ranks were lost. It leaves, "
-        f"so that rank {source}, which has the state, becomes rank 0."
-    )

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,6 +32,7 @@ def _saving_afterwards(sync: Callable[..., Any]) -> Callable[..., Any]:
             self._is_syncing = False
         self.save()
         self._is_in_step = True
+        _regrouping.state_received()
         return result
 
     return sync_and_save
@@ -134,6 +135,12 @@ class ObjectState(State):
         check_value_names(kwargs)
         self._saved_state = copy_values(kwargs)
         self._assign(kwargs)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def save(self) -> None:
         self._saved_state = copy_values(self._present_values())

@@ -83,6 +83,12 @@ def test_the_benchmarks_models_are_the_standard_ones(job):
         assert output.startswith("stopped: --model resnet0 is none of resnet18")
 
 
+def test_the_elastic_example_learns(job):
+    first, second = job(run_script, "pytorch_elastic.py", "--epochs=3")
+    assert float(re.search(r"Test accuracy: (\S+)%", first)[1]) > 90
+    assert "is rank 1 of 2" in second
+
+
 def test_the_recommender_learns(job):
     options = "--users=51", "--items=20", "--steps=100", "--batch-size=128"
     output, _ = job(run_script, "pytorch_recommender.py", *options)

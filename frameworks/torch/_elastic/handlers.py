@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from adaptrain.torch._elastic.sampler import ElasticSampler
 from adaptrain.torch._parameters import parameters_of
-from adaptrain.torch._state import _load_in_place, _undo_casts
+from adaptrain.torch._state import load_optimizer_state
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parameter import is_lazy
@@ -62,8 +62,7 @@ class _Optimizer(Handler):
         # A group that was added since then stays, with no state.
         if 0 < (known := len(contents.get("param_groups", ()))) < len(value.param_groups):
             contents["param_groups"] += value.state_dict()["param_groups"][known:]
-        _load_in_place(value, contents)
-        _undo_casts(value, contents)
+        load_optimizer_state(value, contents)
 
     def drop_half_made_step(self, value: torch.optim.Optimizer) -> None:
         value.zero_grad()
