@@ -41,9 +41,9 @@ class Job:
         # good order, and afterwards.
         self.before_destruction: Callable[[bool], object] = lambda _: None
         self.after_destruction: Callable[[], object] = lambda: None
-        # What this rank brings to its meeting, and what takes everyone's, with the epoch's number.
+        # What this rank brings to its meeting, and what takes everyone's.
         self.pack: Callable[[], object] = lambda: None
-        self.unpack: Callable[[list[Any], int], object] = lambda *_: None
+        self.unpack: Callable[[list[Any], bool], object] = lambda *_: None
 
     def connect(self, wiring: Wiring, *, carries_on: bool = False) -> None:
         try:

@@ -75,7 +75,7 @@ def enter() -> None:
                 process.worker.seat = _take_seat(job, epoch.wiring)
                 process.worker.seat.export()
                 with _leaving_on_failure():
-                    job.unpack(epoch.luggage, epoch.number)
+                    job.unpack(epoch.luggage, epoch.is_as_launched)
                     if epoch.wiring.rank == 0:
                         job.lead(epoch.number)
 

@@ -70,11 +70,11 @@ def _open_ledger() -> None:
         _runtime.at_meeting(ledger.describe, _reconcile)
 
 
-def _reconcile(ledgers: list[Any], epoch: int) -> None:
+def _reconcile(ledgers: list[Any], is_as_launched: bool) -> None:
     """After a meeting. Later epochs follow the oldest rank, whatever the others have missed."""
     objects = ledger.objects()
     ledger.clear()
-    if epoch == 0:
+    if is_as_launched:
         proposals = [[ranks for _, ranks, _ in one["sets"]] for one in ledgers]
         dynamic = [one["is_dynamic"] for one in ledgers]
         _require_agreement("init", dict(enumerate(map(_describe, dynamic, proposals))))

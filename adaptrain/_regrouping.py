@@ -36,5 +36,5 @@ def is_newcomer() -> bool:
 
 def state_received() -> None:
     """From now on, the job could go on from this process's state."""
-    if process.worker:
+    if process.worker and process.worker.has_joined:
         process.worker.has_state = True

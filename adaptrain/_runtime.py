@@ -49,8 +49,8 @@ def is_waiting() -> bool:
     return process.job is not None and not process.job.is_connected
 
 
-def at_meeting(pack: Callable[[], object], unpack: Callable[[list[Any], int], object]) -> None:
-    """While `is_waiting`. `unpack` gets what each rank has packed, and the epoch's number."""
+def at_meeting(pack: Callable[[], object], unpack: Callable[[list[Any], bool], object]) -> None:
+    """While `is_waiting`. `unpack` gets what each rank has packed, and `Epoch.is_as_launched`."""
     _current().pack, _current().unpack = pack, unpack
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from adaptrain._bootstrap import handshake
 from adaptrain._bootstrap.addresses import Endpoint, listen_on_tcp
 from adaptrain._bootstrap.handshake import Channel, Credentials
+from adaptrain._bootstrap.sockets import limit_silence, readable
 from adaptrain._memory_file import create_memory_file
 
 
@@ -26,8 +27,6 @@ class Doors:
         self._listeners: list[socket.socket] = []
         self._admissions: list[asyncio.Task[None]] = []
         self._offers_memory = False
-        # Whether a slow proof is more likely a busy rank's than a stranger's.
-        self.is_patient = False
 
     def open(self, local: int, remote: int, interfaces: Sequence[str]) -> dict[str, Any]:
         """Admits up to that many ranks of this host and of others. Returns how to dial here."""
@@ -54,7 +53,7 @@ class Doors:
 
     async def receive_memory(self, leader: int) -> None:
         connection = self.connections[leader, Channel.LOCAL]
-        await handshake.readable(connection)
+        await readable(connection)
         _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
         if not descriptors:
             raise ConnectionError("it sent no shared memory")
@@ -72,7 +71,7 @@ class Doors:
             connection.setblocking(True)
             if channel != Channel.LOCAL:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                handshake.limit_silence(connection, 0)
+                limit_silence(connection, 0)
 
     def abandon(self) -> None:
         """Closes everything. No coroutine may still be waiting on any of it."""
@@ -86,9 +85,7 @@ class Doors:
     def _admit(self, listener: socket.socket, peers: int) -> None:
         self._listeners.append(listener)
         credentials = Credentials(self.secret, self._name)
-        admission = handshake.admit(
-            listener, credentials, peers, self._keep, lambda: self.is_patient
-        )
+        admission = handshake.admit(listener, credentials, peers, self._keep)
         self._admissions.append(asyncio.create_task(admission))
 
     def _keep(self, peer: int, channel: Channel, connection: socket.socket) -> None:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from adaptrain._bootstrap.handshake import receive_exactly
+from adaptrain._bootstrap.sockets import receive_exactly
 
 MOST_BYTES = 64 << 20
 MOST_LEVELS = 32

@@ -23,14 +23,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from adaptrain._bootstrap.addresses import Endpoint
+from adaptrain._bootstrap.sockets import limit_silence, readable
+from adaptrain._bootstrap.sockets import receive_exactly as receive_exactly
 
 _NONCE_BYTES = 32
 _PROOF_BYTES = 32
-# A length that is only claimed costs no more memory than this.
-_PIECE_BYTES = 1 << 18
 _CLAIM = struct.Struct("!II")
 # How long a listener waits for a proof.
 _PROOF_SECONDS = 30.0
+# A listener drops a dialer that is slow, or that strangers have crowded out.
+_REDIALS = 4
+_DROPPED = (ConnectionResetError, BrokenPipeError)
 # Lets a preferred address win over one that merely answers a little sooner.
 _HEAD_START_SECONDS = 0.1
 # Room for a peer's parallel attempts, and for connections that are not the job's.
@@ -73,15 +76,6 @@ class Patience:
 USUAL_PATIENCE = Patience(answer_seconds=10.0)
 
 
-def limit_silence(connection: socket.socket, seconds: float) -> None:
-    """Has the kernel fail a TCP connection whose other end is that long silent. 0 ends that."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, bool(seconds))
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000))
-    if seconds:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-
-
 def reserve_descriptors(peers: int, *, kept: int = 0) -> None:
     """Raises the soft limit on open files, if that many peers might not fit under it.
 
@@ -100,50 +94,27 @@ def reserve_descriptors(peers: int, *, kept: int = 0) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
 
 
-async def receive_exactly(connection: socket.socket, count: int) -> bytes:
-    received = bytearray()
-    while len(received) < count:
-        wanted = min(count - len(received), _PIECE_BYTES)
-        piece = await asyncio.get_running_loop().sock_recv(connection, wanted)
-        if not piece:
-            raise ConnectionError("the connection was closed")
-        received += piece
-    return bytes(received)
-
-
-async def readable(connection: socket.socket) -> None:
-    loop, event = asyncio.get_running_loop(), asyncio.Event()
-    descriptor = connection.fileno()
-    loop.add_reader(descriptor, event.set)
-    try:
-        await event.wait()
-    finally:
-        loop.remove_reader(descriptor)
-
-
 async def admit(
     listener: socket.socket,
     credentials: Credentials,
     peers: int,
     take: Callable[[int, Channel, socket.socket], None],
-    is_patient: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Until cancelled, passes each proven connection to ``take`` with its rank and channel.
-
-    One that takes too long over its proof is dropped, unless the listener ``is_patient`` by then.
-    """
+    """Until cancelled, passes each proven connection to ``take`` with its rank and channel."""
     loop = asyncio.get_running_loop()
     unproven: dict[socket.socket, asyncio.Task[None]] = {}
+    have_spoken: set[socket.socket] = set()
 
     def expire(connection: socket.socket) -> None:
-        if not is_patient():
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
 
     async def examine(connection: socket.socket) -> None:
         expiry = loop.call_later(_PROOF_SECONDS, expire, connection)
         try:
-            rank, channel = await _challenge(connection, credentials)
+            nonce = await receive_exactly(connection, _NONCE_BYTES)
+            have_spoken.add(connection)
+            rank, channel = await _challenge(connection, credentials, nonce)
             connection.send(b"\0")
         except OSError:
             connection.close()
@@ -151,10 +122,14 @@ async def admit(
             take(rank, channel, connection)
         finally:
             expiry.cancel()
+            have_spoken.discard(connection)
         del unproven[connection]
 
     async def drop_oldest() -> None:
-        connection, task = next(iter(unproven.items()))
+        # A mute one if possible, but not among the latest, which have had no time to speak.
+        older = list(unproven)[: len(unproven) // 2 + 1]
+        connection = min(older, key=have_spoken.__contains__)
+        task = unproven[connection]
         task.cancel()
         try:
             await asyncio.wait([task])
@@ -185,9 +160,11 @@ async def admit(
             await drop_oldest()
 
 
-async def _challenge(connection: socket.socket, credentials: Credentials) -> tuple[int, Channel]:
+async def _challenge(
+    connection: socket.socket, credentials: Credentials, nonce: bytes
+) -> tuple[int, Channel]:
     own_nonce = secrets.token_bytes(_NONCE_BYTES)
-    nonces = await receive_exactly(connection, _NONCE_BYTES) + own_nonce
+    nonces = nonce + own_nonce
     await asyncio.get_running_loop().sock_sendall(
         connection, own_nonce + credentials.proof(b"listen", nonces)
     )
@@ -255,8 +232,15 @@ async def dial(
     patience: Patience = USUAL_PATIENCE,
 ) -> socket.socket:
     """Connects to a Unix socket's name, or to an IP address and port."""
-    offer = await _approach(address, credentials, patience)
-    return await offer.claim(rank, channel)
+
+    async def attempt() -> socket.socket:
+        offer = await _approach(address, credentials, patience)
+        return await offer.claim(rank, channel)
+
+    for _ in range(_REDIALS):
+        with contextlib.suppress(*_DROPPED):
+            return await attempt()
+    return await attempt()
 
 
 async def dial_any(
@@ -270,6 +254,7 @@ async def dial_any(
     failures = endpoint.ruled_out()
     untried = [address for address in endpoint.addresses if address not in failures]
     attempts: dict[asyncio.Task[_Offer], str] = {}
+    redials = dict.fromkeys(untried, _REDIALS)
     try:
         while untried or attempts:
             if untried:
@@ -288,6 +273,9 @@ async def dial_any(
                     return await attempt.result().claim(rank, channel)
                 except OSError as error:
                     failures[address] = os.strerror(error.errno) if error.errno else str(error)
+                    if isinstance(error, _DROPPED) and redials[address]:
+                        redials[address] -= 1
+                        untried.append(address)
     finally:
         for attempt in attempts:
             attempt.cancel()

@@ -8,9 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from adaptrain._bootstrap.roster import check_agreement
+from adaptrain._membership import disputes
 from adaptrain._membership.census import Census, Departure, Worker
-from adaptrain._membership.groups import largest_group
 from adaptrain._membership.messages import (
     ADDITIONS,
     LONGEST_TICK_SECONDS,
@@ -163,22 +162,22 @@ class Arbiter:
                     self._drop(worker, reason)
             elif worker.is_dismissed or self._quorum.has_finished:
                 self._release(worker)
-            elif self._terms and (misfit := _misfit(worker.arrival["terms"], self._terms)):
+            elif self._terms and (misfit := disputes.misfit(worker, self._terms)):
                 self._drop(worker, misfit)
 
-    def _ready(self, room: int) -> list[Worker]:
-        """Newcomers. One that seems to have frozen would hold up the wiring."""
+    def _ready(self, beside: list[Worker]) -> list[Worker]:
+        """The newcomers that there is room for."""
         ready = [one for one in self._census.outsiders() if one.arrival]
-        if self._quorum.epochs:
+        if self._quorum.epochs:  # One that seems to have frozen would hold up the wiring.
             ready = [one for one in ready if not one.is_silent(self._clock, share=0.5)]
-        return (
-            ready if self._rules.max_size is None else ready[: max(self._rules.max_size - room, 0)]
-        )
+        if self._rules.max_size is None:
+            return ready
+        return ready[: max(self._rules.max_size - sum(not one.is_dismissed for one in beside), 0)]
 
     def _announce_change(self) -> None:
         staying, members = self._census.staying(), self._census.members
         change = REMOVALS if 0 < len(staying) < len(members) else NO_CHANGE
-        change = ADDITIONS if self._ready(len(staying)) else change
+        change = ADDITIONS if self._ready(staying) else change
         for member in members:
             if member.change != change:
                 member.change = change
@@ -190,37 +189,27 @@ class Arbiter:
         due = [one for one in census.members if not (is_recovery and one.has_left)]
         if missing := [one for one in due if not one.arrival] or quorum.awaited(self._clock):
             return self._say(quorum.await_workers(missing, self._clock))
-        # The dismissed stay for as long as nobody else has the state.
-        if quorum.has_finished or any(one.is_heir for one in due):
-            for worker in [one for one in due if one.is_dismissed]:
-                self._release(worker)
-        group = self._without_cuts([one for one in due if one.id in census.workers])
-        group.sort(key=lambda one: not one.request["has_state"])
+        for worker, reason in disputes.cut_off(due, self._cuts).items():
+            self._drop(worker, reason)
+        group = [one for one in due if one.id in census.workers]
+        group = self._without_dismissed(sorted(group, key=lambda one: not one.request["has_state"]))
         if not is_recovery:
-            group = census.seated_after(group, self._ready(len(group)))
+            group = census.seated_after(group, self._ready(group))
         if shortage := quorum.shortage(group, self._clock):
-            if shortage.is_final:
-                return self._give_up(shortage.reason)
-            return self._say(shortage.reason)
-        if difference := _difference([one for one in group if one in due] or group):
+            return (self._give_up if shortage.is_final else self._say)(shortage.reason)
+        # Newcomers have been compared with the job, but its members may have changed since.
+        if difference := disputes.difference([one for one in group if one in due] or group):
             return self._give_up(difference)
         return self._answer(group, is_recovery)
 
-    def _without_cuts(self, present: list[Worker]) -> list[Worker]:
-        """All have come since they were accused, so none of the accusations is about a death."""
-        accused = {(one.id, other) for one in present for other in one.request["silent"]}
-        # A cut silences both ends. A rank that was only slow to start its engine accuses nobody.
-        cuts = {pair: "" for pair in accused if pair[::-1] in accused} | self._cuts
-        if not cuts:
-            return present
-        holders = {one.id for one in present if one.request["has_state"]}
-        kept = largest_group([one.id for one in present], holders, cuts)
-        for worker in [one for one in present if one.id not in kept]:
-            pair = next(one for one in cuts if worker.id in one and not set(kept).isdisjoint(one))
-            other = self._census.workers[sum(pair) - worker.id]
-            cause = f" ({cuts[pair]})" if cuts[pair] else ""
-            self._drop(worker, f"it is cut off from a worker on {other.host}{cause}")
-        return [one for one in present if one.id in kept]
+    def _without_dismissed(self, group: list[Worker]) -> list[Worker]:
+        """The oldest stays if it must hand over the state."""
+        has_heir = any(one.request["has_state"] and not one.is_dismissed for one in group)
+        is_needed = bool(self._quorum.epochs) and not has_heir and not self._quorum.has_finished
+        for worker in group[is_needed:]:
+            if worker.is_dismissed:
+                self._release(worker)
+        return [one for one in group if one.id in self._census.workers]
 
     def _answer(self, group: list[Worker], is_recovery: bool) -> None:
         self._rounds += 1
@@ -286,19 +275,3 @@ class Arbiter:
 
     def _tell(self, worker: Worker, kind: str, **fields: object) -> None:
         self.decisions.append(Tell(worker.id, {"kind": kind, **fields}))
-
-
-def _difference(workers: list[Worker]) -> str:
-    try:
-        check_agreement([worker.request["terms"] for worker in workers])
-    except ValueError as error:
-        return str(error)
-    return ""
-
-
-def _misfit(own: Message, jobs: Message) -> str:
-    return ". ".join(
-        f"{name} is {own['shared'].get(name, 'unknown')} there, but {value} in the job"
-        for name, value in jobs["shared"].items()
-        if own["shared"].get(name) != value
-    )

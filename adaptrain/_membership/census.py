@@ -26,10 +26,6 @@ class Worker:
         assert self.arrival is not None
         return self.arrival
 
-    @property
-    def is_heir(self) -> bool:
-        return self.request["has_state"] and not self.is_dismissed
-
     def is_silent(self, now: float, share: float = 1.0) -> bool:
         """For that share of its failure timeout."""
         return self.heard_at is not None and now - self.heard_at >= share * self.failure_timeout

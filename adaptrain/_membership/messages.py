@@ -74,6 +74,9 @@ class Outbox:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # It may be idle for days, and a firewall that forgot it would cost the job its workers.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         self._connection = connection
         self._queue: asyncio.Queue[Message] = asyncio.Queue()
         self._sender = asyncio.create_task(self._send())

@@ -7,7 +7,7 @@ from adaptrain._membership.rules import Rules
 
 # An exit status usually follows a closed lifeline at once, and makes for a better message.
 _EXIT_STATUS_SECONDS = 1.0
-_QUIET_WAIT_SECONDS = 60.0
+_LEAST_QUIET_SECONDS = 20.0
 _NO_STATE = "no worker that has the training state is left"
 
 
@@ -55,7 +55,7 @@ class Quorum:
         """News for the user, or nothing."""
         if self._awaiting_since is None:
             self._awaiting_since = now
-        if now - self._awaiting_since < _QUIET_WAIT_SECONDS:
+        if now - self._awaiting_since < max(2 * self._rules.failure_timeout, _LEAST_QUIET_SECONDS):
             return ""
         hosts = ", ".join(dict.fromkeys(worker.host for worker in missing))
         return self._once(f"waiting for {_workers(len(missing))} on {hosts}, still busy")
@@ -63,7 +63,8 @@ class Quorum:
     def hopeless(self, now: float) -> str:
         """Why the job cannot go on, whoever comes."""
         census, rules = self._census, self._rules
-        if self.has_finished:
+        # A command that never calls init() may end as it likes.
+        if self.has_finished or self._first_arrival is None:
             return ""
         if rules.mode == "carry-on":
             recent = [

@@ -34,6 +34,8 @@ class Epoch:
     workers: list[int]
     luggage: list[Any]
     has_newcomers: bool
+    # Whether it is the job's first, and has as many ranks as were started.
+    is_as_launched: bool
     wiring: Wiring
 
 
@@ -125,7 +127,6 @@ class Worker:
                 brought = [report["luggage"] for report in reports]
                 if settle:
                     luggage = settle(dict(zip(workers, brought, strict=True)))
-                doors.is_patient = True
                 roster = Roster([Member(**report["member"]) for report in reports])
                 mesh = Mesh(workers.index(self._ticket.rank), roster, doors, patience)
                 verdict = await self._wire(mesh, answer)
@@ -143,8 +144,15 @@ class Worker:
         if not self.has_joined:
             self.has_state = verdict["epoch"] == 0
             self.has_joined, self.is_newcomer = True, not self.has_state
-        has_newcomers = verdict["epoch"] > 0 and not all(report["has_state"] for report in reports)
-        return Epoch(verdict["epoch"], workers, brought, has_newcomers, mesh.wiring(None))
+        number = verdict["epoch"]
+        return Epoch(
+            number,
+            workers,
+            brought,
+            has_newcomers=number > 0 and not all(report["has_state"] for report in reports),
+            is_as_launched=number == 0 and len(workers) == self._ticket.size,
+            wiring=mesh.wiring(None),
+        )
 
     async def _abandon(self, doors: Doors) -> None:
         await doors.shut()

@@ -78,6 +78,34 @@ def test_idle_connections_neither_pile_up_nor_keep_a_rank_out():
     assert with_listener(visit) == [(3, Channel.DATA)]
 
 
+@pytest.mark.parametrize(("words", "claims"), [(b"", 1), (bytes(32), 2)], ids=["mute", "speaking"])
+@pytest.mark.parametrize("by_endpoint", [False, True])
+def test_a_crowd_in_the_middle_of_a_handshake_keeps_no_rank_out(
+    words, claims, by_endpoint, monkeypatch
+):
+    crowd, attempts = [], []
+
+    async def visit(address):
+        async def claim_late(offer, *who, claim=handshake._Offer.claim):
+            attempts.append(who)
+            while len(crowd) < 100:
+                crowd.append(await asyncio.open_connection(*address))
+                crowd[-1][1].write(words)
+            await crowd[0][0].read()  # Once it has been dropped.
+            return await claim(offer, *who)
+
+        monkeypatch.setattr(handshake._Offer, "claim", claim_late)
+        endpoint = Endpoint(network_identity(), {address[0]: "lo"}, address[1])
+        dial, where = (handshake.dial_any, endpoint) if by_endpoint else (handshake.dial, address)
+        (await dial(where, JOB, 1, Channel.CONTROL)).close()
+        monkeypatch.undo()
+        for _, writer in crowd:
+            writer.close()
+
+    assert with_listener(visit) == [(1, Channel.CONTROL), (3, Channel.DATA)]
+    assert len(attempts) == claims
+
+
 def test_the_first_address_that_works_is_taken():
     async def visit(address):
         # The listener is bound to 127.0.0.1 alone, so the other address refuses.

@@ -69,7 +69,8 @@ async def admitted_after(changes):
 
 @pytest.mark.parametrize("damage", [flip, cut])
 @pytest.mark.parametrize("sender", PROVEN_BYTES)
-def test_only_the_undamaged_handshake_gets_in(sender, damage):
+def test_only_the_undamaged_handshake_gets_in(sender, damage, monkeypatch):
+    monkeypatch.setattr(handshake, "_REDIALS", 0)  # The relay takes one connection for each rank.
     places = PROVEN_BYTES[sender]
     changes = [(sender, damage(place)) for place in (*range(places), 1000)]
 
