@@ -13,6 +13,8 @@ from adaptrain.launch._bench.faults.journal import Worker
 from adaptrain.launch._bench.faults.trial import Trial
 from adaptrain.launch._bench.faults.watched_job import WatchedJob
 
+_LOOKS, _LOOKING_SECONDS = 5, 0.5
+
 
 def measure_soak(case: Case, fault: Fault, mode: Mode) -> Iterator[Trial]:
     """The fault-free rate is that of one interval before the kills and one after them.
@@ -32,7 +34,8 @@ def measure_soak(case: Case, fault: Fault, mode: Mode) -> Iterator[Trial]:
             (victim,) = (worker for worker in team if worker.steps[-1].host == host)
             recoveries.append(await_recovery(job, team, victim, job.strike(victim, Event.KILL)))
             team = list(job.await_team(HOSTS, time.monotonic()))
-            job.watch(start + (number + 1) * fault.interval_seconds - time.monotonic())
+            next_kill = start + (number + 1) * fault.interval_seconds
+            job.watch(next_kill - _LOOKING_SECONDS - time.monotonic())
             usage.append(_usage(job, witness))
         seconds = time.monotonic() - start
         # A step that was rolled back and made again counts once.
@@ -60,11 +63,20 @@ def _calm_rate(job: WatchedJob, witness: Worker, seconds: float) -> float:
 
 
 def _usage(job: WatchedJob, witness: Worker) -> dict[str, dict[str, int]]:
-    def of(process: psutil.Process) -> dict[str, int]:
-        return {
-            "resident_bytes": process.memory_info().rss,
-            "descriptors": process.num_fds(),
-            "threads": process.num_threads(),
-        }
+    """The least of a few looks, since each run of the discovery script holds more for a moment."""
+    processes = {"rank": witness.process, "launcher": job.launcher}
+    least: dict[str, dict[str, int]] = {name: {} for name in processes}
+    for _ in range(_LOOKS):
+        for name, process in processes.items():
+            for measure, count in _look_at(process).items():
+                least[name][measure] = min(count, least[name].get(measure, count))
+        job.watch(_LOOKING_SECONDS / _LOOKS)
+    return least
 
-    return {"rank": of(witness.process), "launcher": of(job.launcher)}
+
+def _look_at(process: psutil.Process) -> dict[str, int]:
+    return {
+        "resident_bytes": process.memory_info().rss,
+        "descriptors": process.num_fds(),
+        "threads": process.num_threads(),
+    }
