@@ -178,9 +178,9 @@ class Elastic(Tolerant):
             return ""
         self._slots.fill(time.monotonic(), self._start)
         if math.isinf(seconds):
-            return "Its slot is not used again."
+            return "The slot is not used again."
         self._job.duties.spawn(self._follow_slots_after(seconds))
-        return f"Its slot is used again in {seconds:.2g} s." if seconds else ""
+        return f"The slot is used again in {round(seconds, 1):g} s." if seconds else ""
 
     async def _follow_slots_after(self, seconds: float) -> None:
         await asyncio.sleep(seconds + 0.001)  # A timer may fire a tick of the clock early.

@@ -14,9 +14,9 @@ from adaptrain.launch._seats import seat_variables
 from adaptrain.launch._starter import Carrier
 
 # A silent rank may heed no signal but SIGKILL, and its host may not answer at all. The job is to be
-# gone within a second even so, and the respite and two stages must fit into that.
-_RESPITE_SECONDS = 0.4
-_HURRIED_STAGE_SECONDS = 0.15
+# gone within a second even so, and the respite and up to three stages must fit into that.
+_RESPITE_SECONDS = 0.3
+_HURRIED_STAGE_SECONDS = 0.1
 
 
 class Fixed:

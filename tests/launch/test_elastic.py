@@ -204,7 +204,7 @@ def test_a_job_below_its_minimum_resumes_with_a_replacement_on_the_same_host(ada
     assert result.stdout.count("start") == 3
     assert (
         f"adaptrun: lost rank 0 on {HOST}: it was killed by SIGKILL. 1 rank waits for --min-np 2. "
-        "Its slot is used again in 0.2 s.\n"
+        "The slot is used again in 0.2 s.\n"
     ) in result.stderr
 
 

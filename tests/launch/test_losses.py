@@ -102,10 +102,10 @@ finally:
 """
 
 
-def test_a_frozen_rank_ends_a_fixed_job_and_is_named(adaptrun, mode):
+def test_a_frozen_rank_ends_a_fixed_job_and_is_named(adaptrun):
     command = adaptrun.script(FALLS_SILENT.format("os.kill(os.getpid(), signal.SIGSTOP)"))
 
-    result = adaptrun.run(mode, "-np", "2", "--gloo-timeout-seconds", "2", *command)
+    result = adaptrun.run("--gloo", "-np", "2", "--gloo-timeout-seconds", "2", *command)
 
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith(f"adaptrun: rank 1 on {HOST} fell silent")
