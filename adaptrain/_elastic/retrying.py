@@ -215,4 +215,7 @@ class _FinalError(Exception):
 
 
 def _describe(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+    # TensorFlow puts a page of stack around the cause.
+    _, is_wrapped, text = str(error).rpartition("HorovodInternalError: ")
+    cause = text.partition("\n")[0] if is_wrapped else text
+    return " ".join(cause.split())[:300] or type(error).__name__

@@ -150,7 +150,7 @@ class ObjectState(State):
 
     def sync(self) -> None:
         # A function of the program's own may take nothing but the object.
-        root = {"root_rank": self._source_rank} if self._source_rank else {}
+        root: dict[str, Any] = {"root_rank": self._source_rank} if self._source_rank else {}
         values = self._bcast_object(self._present_values(), **root)
         if self._rank() != self._source_rank:
             self._assign(values)

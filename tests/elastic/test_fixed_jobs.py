@@ -1,9 +1,13 @@
 """`run` in jobs whose ranks do not change."""
 
+import contextlib
+import io
+
 import numpy as np
 import pytest
 
 import adaptrain as hvd
+from adaptrain._elastic import run
 from adaptrain._errors import HostsUpdatedInterrupt
 from support.jobs import Job
 
@@ -108,6 +112,25 @@ def test_an_error_that_recurs_without_a_commit_is_raised_on_all_ranks(job):
         return starts, state.step
 
     assert job(worker) == [([0, 1, 2, 3, 4, 4, 4, 4, 4], 4)] * 3
+
+
+def test_a_translated_error_is_a_reset_whose_cause_rank_0_prints_in_one_line(job):
+    def worker():
+        errors = [OSError("Graph error:\n  stack\nHorovodInternalError: It is gone.\n  [[node]]")]
+
+        def train(state):
+            hvd.barrier()
+            if errors:
+                raise errors.pop()
+
+        with contextlib.redirect_stderr(io.StringIO()) as log:
+            run(train, translate=lambda error: isinstance(error, OSError))(
+                hvd.elastic.ObjectState()
+            )
+        return log.getvalue()
+
+    line = "adaptrain: reset to size 3, going on from the last commit. It is gone.\n"
+    assert job(worker) == [line, "", ""]
 
 
 def test_other_errors_and_nested_calls_are_raised_at_once(job):

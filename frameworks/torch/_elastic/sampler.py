@@ -73,7 +73,8 @@ class ElasticSampler(Sampler[int]):
         turns = self.rank + self.num_replicas * np.arange(len(self))
         places = self._start + turns % max(1, count - self._start)
         indices = _order(count, self.seed + self.epoch)[places] if self.shuffle else places
-        return iter(indices.tolist())
+        shard: list[int] = indices.tolist()
+        return iter(shard)
 
     def __len__(self) -> int:
         return -(-max(0, len(self.dataset) - self._start) // self.num_replicas)
