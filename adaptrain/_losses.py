@@ -7,6 +7,7 @@ counts ranks, must therefore ask each call. The answers are the same on all rank
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from adaptrain._reductions import Reductions
 from adaptrain._runtime import mode, session
 from adaptrain._submission import synchronize
 
@@ -22,6 +23,16 @@ def missed_by(handle: int) -> list[int]:
     return session().missed_by(handle) if carries_on() else []
 
 
+def allreduce_and_missed(
+    collectives: Reductions[T], tensor: T, **options: Any
+) -> tuple[T, list[int]]:
+    if not carries_on():  # A blocking call is quicker.
+        return collectives.allreduce(tensor, **options), []
+    handle = collectives.allreduce_async(tensor, **options)
+    lost = missed_by(handle)
+    return synchronize(handle), lost
+
+
 class _Spoilt(Exception):
     pass
 
@@ -33,10 +44,8 @@ class Attempt:
         self._has_begun = False
         self.lost: list[int] = []
 
-    def finish(self, handle: int) -> Any:
-        """`synchronize`, for the only call of the attempt that is under way."""
-        lost = missed_by(handle)
-        result = synchronize(handle)
+    def allreduce(self, collectives: Reductions[T], tensor: T, **options: Any) -> T:
+        result, lost = allreduce_and_missed(collectives, tensor, **options)
         if self._has_begun and lost != self.lost:
             raise _Spoilt
         self._has_begun, self.lost = True, lost

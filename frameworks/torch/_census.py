@@ -5,15 +5,12 @@ It is a Max, so that ranks that have joined count for nothing.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from adaptrain._arrays import arrays
-from adaptrain._collectives import synchronize
 from adaptrain._errors import HorovodInternalError
-from adaptrain._losses import carries_on, missed_by
-from adaptrain._process_sets import ProcessSet
+from adaptrain._losses import allreduce_and_missed
 from adaptrain._recipe import Recipe
 from adaptrain._reduce_ops import Max
 from adaptrain.torch._gradient import Gradient
@@ -44,7 +41,7 @@ def take_census(
     places: Mapping[Gradient, int],
 ) -> Census:
     """`must_agree` has values, under the complaint to raise if they differ between ranks."""
-    count = len(gradients)
+    process_set, count = recipe.process_set, len(gradients)
     present = [0] * recipe.size
     present[recipe.own_place] = 1
     grads = [gradient.parameter.grad for gradient in gradients]
@@ -60,8 +57,9 @@ def take_census(
         ],
         *[places.get(gradient, 0) for gradient in gradients],
     ]
-    highest = np.array(report, np.int64)
-    lost = _reduce(highest, f"{name}.census", recipe.process_set)
+    highest, lost = allreduce_and_missed(
+        arrays, np.array(report, np.int64), name=f"{name}.census", op=Max, process_set=process_set
+    )
 
     answers = iter(highest.tolist())
     for complaint in must_agree:
@@ -79,14 +77,3 @@ def take_census(
         sparse_dims={gradient: form for gradient, form in forms.items() if form != _DENSE},
         places=rest[2 * count :],
     )
-
-
-def _reduce(report: Any, name: str, process_set: ProcessSet) -> list[int]:
-    """In place. Returns the members that are lost."""
-    if not carries_on():  # A blocking call is quicker.
-        arrays.allreduce_(report, name=name, op=Max, process_set=process_set)
-        return []
-    handle = arrays.allreduce_async_(report, name=name, op=Max, process_set=process_set)
-    lost = missed_by(handle)
-    synchronize(handle)
-    return lost

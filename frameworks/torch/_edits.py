@@ -55,23 +55,22 @@ class _Calls:
         return self.reducer.recipe.size - len(self._attempt.lost)
 
     def count(self, *values: int) -> Any:
-        handle = arrays.allreduce_async(
+        return self._attempt.allreduce(
+            arrays,
             np.array(values, np.int64),
             name=f"{self.reducer.name}.edits",
             op=Sum,
             process_set=self.reducer.recipe.process_set,
-        )
-        return self._attempt.finish(handle).tolist()
+        ).tolist()
 
     def mean(self, own: Tensor, contributors: int) -> Tensor:
-        handle = tensors.allreduce_async(
+        return self._attempt.allreduce(
+            tensors,
             own,
             name=f"{self.reducer.name}.edited",
             postscale_factor=self.size / contributors,
             process_set=self.reducer.recipe.process_set,
         )
-        mean: Tensor = self._attempt.finish(handle)
-        return mean
 
 
 def _reduce_again(gradient: Gradient, is_editor: bool, reducer: Reducer, attempt: Attempt) -> None:

@@ -59,8 +59,6 @@ def join(device: int = -1) -> int:
         for rounds, replicas in held.items()
     }
     reports = gather_by_rank(lambda: own, "optimizer.join")
-    if last not in reports:  # It has been lost since, and the program may broadcast from it.
-        last = max(reports, key=lambda one: sum(each.votes for each in reports[one].values()))
     for rounds, replicas in held.items():
         progress = {
             one: reports[one].get(rounds.ranks, _Progress(0, 0, {}))
@@ -68,6 +66,9 @@ def join(device: int = -1) -> int:
             if one in reports
         }
         _catch_up(rounds, replicas, progress, last)
+    if carries_on() and last not in (left := gather_by_rank(lambda: None, "optimizer.join.last")):
+        # The program may broadcast from it, so it gets the rank that has come next furthest.
+        return max(left, key=lambda one: sum(each.votes for each in reports[one].values()))
     return last
 
 

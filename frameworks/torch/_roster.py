@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from adaptrain._process_sets import ProcessSet, members, registered, registered_id
 from adaptrain._recipe import Recipe
 from adaptrain._reduce_ops import Adasum
-from adaptrain._runtime import at_shutdown, is_initialized, mode, session
+from adaptrain._runtime import at_shutdown, is_initialized, is_waiting, mode, session
 from adaptrain.torch._adasum import AdasumStepper
 from adaptrain.torch._deferrer import Deferrer
 from adaptrain.torch._gradient import Gradient
@@ -66,12 +66,13 @@ class Entry:
             _assign_watchers(self.gradients())
 
     def wake(self) -> None:
-        if not self.is_asleep:
+        # A newcomer's warm-up steps are its own: the others took theirs long ago.
+        if not self.is_asleep or is_waiting():
             return
         process_set = self.recipe.process_set
         if self.trains_alone and not (is_initialized() and process_set.process_set_id is not None):
             return  # A rank that has not needed the others may go on after they have gone.
-        session()  # A newcomer joins here, and learns its rank.
+        session()  # Says so if there is none.
         registered_id(process_set)
         wake_optimizers_of(process_set)
 

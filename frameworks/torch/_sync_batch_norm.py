@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from adaptrain._reduce_ops import Sum
-from adaptrain._runtime import size
+from adaptrain._runtime import is_waiting, size
 from adaptrain.torch._collective_api import allreduce
 from adaptrain.torch._uncompiled import constant_mode
 from torch import Tensor
@@ -43,8 +43,7 @@ class SyncBatchNorm(_BatchNorm):
             )
 
     def forward(self, input: Tensor) -> Tensor:
-        # A graph for an elastic job must serve all sizes, or each would compile it again.
-        if not self.training or (constant_mode() != "elastic" and size() == 1):
+        if not self.training or _is_alone():
             return super().forward(input)
         self._check_input_dim(input)
         values = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -87,6 +86,11 @@ class SyncBatchNorm(_BatchNorm):
 
 
 _layers: weakref.WeakSet[SyncBatchNorm] = weakref.WeakSet()
+
+
+def _is_alone() -> bool:
+    # In an elastic job one compiled graph serves all sizes. Only a newcomer's warm-up is local.
+    return is_waiting() if constant_mode() == "elastic" else size() == 1
 
 
 def _sum_by_channel(values: Tensor) -> Tensor:
