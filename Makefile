@@ -5,20 +5,28 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 TENSORFLOW ?= 2.22.*
 JOBS ?= $(shell nproc)
+TEST_JOBS ?= 2
 
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 NATIVE := $(shell find native -type f)
 CPP := $(filter %.cc %.h,$(NATIVE) $(wildcard tests/native/*))
+# The longest come first, so that the short ones fill the end.
+SUITES := tests/tf tests/api tests/pytorch tests/launch
+SUITES += $(filter-out $(SUITES),$(sort $(shell find tests -name 'test_*.py' | cut -d/ -f1,2)))
 
-.PHONY: demo test bench setup linters lint lint-python lint-native format sanitize wheel
+.PHONY: $(SUITES) demo test bench setup linters lint lint-python lint-native format sanitize wheel
 
 demo: setup
 	$(VENV)/bin/adaptrun -np 2 python examples/pytorch_digits.py
 
+# Tests often wait, so folders run side by side. Each reports when it has finished.
 test: setup
-	$(VENV)/bin/pytest
+	$(MAKE) --no-print-directory --keep-going --output-sync --jobs $(TEST_JOBS) $(SUITES)
+
+$(SUITES): setup
+	MAKEFLAGS= $(VENV)/bin/pytest $@
 
 bench: setup
 	$(VENV)/bin/adaptrun bench
@@ -61,11 +69,17 @@ lint-python: setup $(VENV)/linters
 	cp -r launch frameworks/* build/typed/adaptrain/
 	cd build/typed && mypy --config-file ../../pyproject.toml --cache-dir ../mypy .
 
+TIDY := xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/tidy
+# .clang-tidy keeps the analyzer out of the standard library, where a smart pointer frees memory.
+TIDY_SMART_POINTERS := --config='{Checks: "-*,clang-analyzer-cplusplus.NewDelete*", \
+	WarningsAsErrors: "*", ExtraArgsBefore: [-Xclang, -analyzer-config, -Xclang, max-nodes=10000]}'
+
 lint-native: $(VENV)/linters
 	$(VENV)/bin/clang-format --dry-run --Werror $(CPP)
 	$(VENV)/bin/cmake -S native -B build/tidy -GNinja -DADAPTRAIN_TESTS=ON -DADAPTRAIN_UNITY=OFF \
 		-DPython_EXECUTABLE=$(VENV)/bin/python --log-level=WARNING
-	echo $(filter %.cc,$(CPP)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build/tidy
+	echo $(filter %.cc,$(CPP)) | $(TIDY)
+	grep -lE '\.(get|release|reset)\(\)' $(filter %.cc,$(CPP)) | $(TIDY) $(TIDY_SMART_POINTERS)
 
 format: $(VENV)/linters
 	$(VENV)/bin/ruff format .
