@@ -38,7 +38,7 @@ bool Absences::take_if_claim(const RequestPtr& request) {
 }
 
 bool Absences::holds_up(const Request& request) const {
-  return std::ranges::any_of(claimed_, [&](const Claimed& claimed) {
+  return !request.stands_in && std::ranges::any_of(claimed_, [&](const Claimed& claimed) {
     return !claimed.stand_in->ended && claimed.stand_in->key() == request.key();
   });
 }

@@ -144,7 +144,8 @@ void Engine::announce(RequestPtr request) {
   const int rank = topology().rank();
   Arrival arrival{
       ++last_ticket_, rank, {request->sequence, std::move(description)}, request->extents};
-  if (const SetId set = request->spec().treatment.set; epoch_number_ > 0) {
+  // A stand-in has no splits, and its rank may not know the set yet.
+  if (const SetId set = request->spec().treatment.set; epoch_number_ > 0 && !request->stands_in) {
     arrival.extents = request->extents_among(members_of(set), epoch_->sets.at(set));
   }
   arrival.last_rank = rank;
@@ -303,8 +304,7 @@ void Engine::on(const Reunion& reunion) {
 // Last, since a call that had to be made again would need the ranks to have joined still.
 bool Engine::finish_reunion() {
   if (escrow_.size() > 1) return false;
-  escrow_.finish(kGlobalSet, epoch_->sets.job(), std::exchange(reunion_in_escrow_, 0),
-                 epoch_->post_office);
+  escrow_.finish(kGlobalSet, std::exchange(reunion_in_escrow_, 0), epoch_->post_office);
   return true;
 }
 
@@ -315,8 +315,7 @@ void Engine::put_in_escrow(Decided& decided) {
 }
 
 void Engine::on(const Receipt& receipt) {
-  for (RequestPtr& request :
-       escrow_.on(receipt, epoch_->sets.at(receipt.set), epoch_->post_office)) {
+  for (RequestPtr& request : escrow_.on(receipt, epoch_->post_office)) {
     release(std::move(request));
   }
 }
@@ -394,7 +393,7 @@ void Engine::on_operation_ended(OperationId operation) {
   Decided& decided = ended.mapped();
   const Topology& set = epoch_->sets.at(decided.set);
   if (decided.number_in_escrow != 0) {
-    escrow_.finish(decided.set, set, decided.number_in_escrow, epoch_->post_office);
+    escrow_.finish(decided.set, decided.number_in_escrow, epoch_->post_office);
   } else {
     for (RequestPtr& request : decided.requests) release(std::move(request));
   }

@@ -25,9 +25,9 @@ class Escrow {
 
   // Returns the decision's number.
   uint64_t open(SetId id, const Topology& set, std::vector<RequestPtr> requests);
-  void finish(SetId id, const Topology& set, uint64_t decision, Mailer& mailer);
+  void finish(SetId id, uint64_t decision, Mailer& mailer);
   // Returns the requests that may now end.
-  std::vector<RequestPtr> on(const Receipt& receipt, const Topology& set, Mailer& mailer);
+  std::vector<RequestPtr> on(const Receipt& receipt, Mailer& mailer);
   size_t size() const { return entries_.size(); }
 
   Standing standing() const;
@@ -42,7 +42,7 @@ class Escrow {
     bool is_finished = false;
   };
   struct Book {
-    std::vector<int> members;
+    Topology set;
     uint64_t decisions = 0;
   };
   // The receipts that a leader has, from its site's ranks and from the sites.

@@ -19,7 +19,7 @@ namespace adaptrain {
 // credit and takes the bulk lane, so the bytes in flight are those that receivers have room for.
 class LinkTransport : public Transport {
  public:
-  static constexpr size_t kMaxEagerBytes = size_t{8} << 10U;
+  static constexpr size_t kMaxEagerBytes = FrameStream::kMaxEagerBytes;
 
   // With `mpi`, negotiation messages to other hosts go through it.
   LinkTransport(Topology topology, std::unique_ptr<Watcher> watcher, std::vector<Link> links,

@@ -47,7 +47,7 @@ class Transport {
 
   virtual ~Transport() = default;
 
-  // Negotiation messages are copied, have any size, and arrive in order.
+  // Negotiation messages of up to kMaxMessageBytes are copied, and arrive in order.
   virtual void post(int peer, Bytes message) = 0;
   // The memory must stay valid until the listener is told, or until `abort`. `store` is a hint for
   // a medium that copies.

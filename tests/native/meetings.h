@@ -119,6 +119,7 @@ inline RequestPtr make_request(Dice& dice, Meeting& meeting, int rank) {
 
 inline void check_refused(const Meeting& meeting, const Participation& call, int rank) {
   const std::string& error = call.request->error;
+  CAPTURE(error);
   const bool lacks_a_member =
       std::ranges::any_of(meeting.operands[0].members, &Contribution::joined);
   REQUIRE(((lacks_a_member && mentions(error, "called join()")) ||

@@ -222,18 +222,18 @@ TEST_CASE("a rank that was left out gets the survivors' result, whenever another
   for (int boundary = 0; boundary < 200; boundary += 3) {
     CAPTURE(boundary);
     Simulation job({0, 1, 2, 3}, config_for({}), 0, false, Mishaps::kTimeout);
-    const Mishaps mishaps(job, {{boundary, {Mishap::kKill, boundary % 4}}});
+    const Mishaps mishaps(job, {{boundary, {kMishaps.at(boundary / 12 % 2), boundary % 4}}});
     std::vector<std::vector<Call*>> calls(4);
-    for (int tick = 0; tick < 50 * kSteps; ++tick) {
+    for (int tick = 0; tick < 80 * kSteps; ++tick) {
       for (int rank = 0; rank < 4; ++rank) {
         std::vector<Call*>& own = calls[rank];
         const bool is_free = own.empty() || (own.back()->request->ended && own.size() < kSteps);
-        if (is_free && (rank != kSlow || tick % 30 == 0)) {
+        if (is_free && (rank != kSlow || tick % 10 == 0)) {
           own.push_back(
               &job.submit(rank, "x", lenient, {std::ldexp(1 + own.size(), 4 * rank)}, false));
         }
       }
-      job.run_for(std::chrono::milliseconds(1));
+      job.run_for(std::chrono::milliseconds(4));
     }
     for (const int rank : job.dropped()) calls[rank].clear();
     const auto& first = calls[calls[0].empty() ? 1 : 0];
