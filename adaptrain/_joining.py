@@ -54,7 +54,10 @@ def enlist(ticket: Ticket, settings: Settings) -> Worker:
     importlib.import_module("adaptrain._planning.planner")
     if ticket.mode == "elastic":
         os.environ["HOROVOD_ELASTIC"] = "1"
-    return Worker(ticket, settings)
+    worker = Worker(ticket, settings)
+    if worker.is_newcomer:
+        worker.seat.export()
+    return worker
 
 
 def join_epoch(job: Job, worker: Worker, mode: str) -> Epoch:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from collections.abc import Mapping
 
 from adaptrain import _native
 from adaptrain._bootstrap.framing import send_message
@@ -33,7 +34,7 @@ def watch_for_silence(
     return watcher
 
 
-async def _report(ticket: Ticket, blame: dict[str, object]) -> None:
+async def _report(ticket: Ticket, blame: Mapping[str, object]) -> None:
     async def send() -> None:
         with await ticket.dial(Channel.MEMBERSHIP) as connection:
             await send_message(connection, {"kind": "blame", **blame})

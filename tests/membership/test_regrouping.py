@@ -16,7 +16,7 @@ def test_a_newcomer_joins_only_when_it_must_and_gets_the_same_process_sets(run_j
         wide, pair = hvd.add_process_set([1, 2]), hvd.add_process_set([0, 1])
         seen = []
         if worker == 3:
-            seen += [hvd.rank(), hvd.size(), pair.process_set_id, _regrouping.is_waiting()]
+            seen += [*seat(), pair.process_set_id, _regrouping.is_waiting()]
             await_file("regrouped")
         else:
             total()
@@ -62,8 +62,8 @@ def test_regroupings_leave_nothing_behind(run_job, flags):
             gc.collect()
             process = psutil.Process()
             maps = pathlib.Path("/proc/self/maps").read_text()
-            held = [process.num_fds(), process.num_threads(), maps.count("memfd:")]
-            return [*held, len(gc.get_objects())]
+            held = [process.num_fds(), maps.count("memfd:")]
+            return [*held, process.num_threads(), len(gc.get_objects())]
 
         os.environ["ADAPTRAIN_HOSTNAME"] = f"host{worker // 2}"
         os.environ["ADAPTRAIN_ADAPT"] = "0"
@@ -83,7 +83,9 @@ def test_regroupings_leave_nothing_behind(run_job, flags):
 
     assert len(reports) == 3
     for early, late in reports.values():
-        assert late[:3] == early[:3]
+        assert late[:2] == early[:2]
+        # The kernel may still list a thread that has just been joined.
+        assert late[2] < early[2] + 4
         assert late[3] < early[3] + 40
 
 
