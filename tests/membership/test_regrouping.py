@@ -3,7 +3,7 @@
 import pytest
 
 
-def test_a_newcomer_joins_only_when_it_must_and_gets_the_same_process_sets(run_job):
+def test_a_newcomer_joins_only_when_it_must_and_gets_the_same_process_sets(run_job, tmp_path):
     reports, stderr = run_job(
         "-np 3 --min-np 2 --blacklist-cooldown-range 0 0",
         """
@@ -12,6 +12,7 @@ def test_a_newcomer_joins_only_when_it_must_and_gets_the_same_process_sets(run_j
             assert variables == [hvd.rank(), hvd.local_size()]
             return [hvd.rank(), hvd.size()]
 
+        os.environ["ADAPTRAIN_TIMELINE"] = "trace.json"
         hvd.init(process_sets="dynamic")
         wide, pair = hvd.add_process_set([1, 2]), hvd.add_process_set([0, 1])
         seen = []
@@ -48,6 +49,7 @@ def test_a_newcomer_joins_only_when_it_must_and_gets_the_same_process_sets(run_j
         3: [2, 3, 2, True, 1110, [2, 3], True, True, ids, 1010],
     }
     assert stderr.count("the process set of the ranks [1, 2] is no longer registered") == 1
+    assert {one.name for one in tmp_path.glob("trace*")} == {"trace.json", "trace.1.json"}
 
 
 @pytest.mark.parametrize("flags", ["--min-np 3", "--gloo"])
