@@ -51,7 +51,7 @@ class StoppablePulse {
 
 }  // namespace
 
-void define_recovery(nb::module_& module, nb::class_<Session>& session_class) {
+void define_recovery(const nb::module_& module, nb::class_<Session>& session_class) {
   nb::class_<StoppablePulse>(module, "Pulse")
       .def(nb::init<int, double>())
       .def("stop", &StoppablePulse::stop)

@@ -58,14 +58,14 @@ std::vector<int64_t> Request::extents_among(std::span<const int> members,
 void Request::prepare_outputs(std::span<const int> members, const Topology& live,
                               std::vector<int64_t> committed_rows, Device& device) {
   const Treatment& treatment = spec().treatment;
-  const auto size = static_cast<int>(members.size());
-  rows = size == live.size() ? std::move(committed_rows)
-                             : with_lost_members(committed_rows, members, live);
+  const auto member_count = static_cast<int>(members.size());
+  rows = member_count == live.size() ? std::move(committed_rows)
+                                     : with_lost_members(committed_rows, members, live);
   for (size_t tensor = 0; tensor < spec().tensors(); ++tensor) {
     if (treatment.collective == Collective::kReducescatter) {
       const int64_t total = spec().shape_of(tensor).front();
-      for (int member = 0; member < size; ++member) {
-        rows.push_back(share_of_rows(total, size, member));
+      for (int member = 0; member < member_count; ++member) {
+        rows.push_back(share_of_rows(total, member_count, member));
       }
     } else if (is_ragged(treatment.collective) && !stands_in) {
       const auto parts = std::span(rows).subspan(tensor * members.size(), members.size());

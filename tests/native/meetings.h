@@ -233,6 +233,7 @@ inline void play_epoch(Dice& dice, Simulation& job, const std::vector<Declaratio
   std::vector<int> turns;
   for (int rank = 0; rank < job.size(); ++rank) {
     quotas[rank] = std::min(quotas[rank], static_cast<int>(meetings.size()));
+    if (job.dropped().contains(rank)) continue;  // Its names may still be in flight.
     turns.insert(turns.end(), quotas[rank] + (joins ? 1 : 0), rank);
   }
   dice.shuffle(turns);
