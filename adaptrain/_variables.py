@@ -1,4 +1,4 @@
-"""Brings the values of variables from one rank to the others, for TensorFlow and Keras."""
+"""Brings the values of variables from one rank to the others."""
 
 import itertools
 import warnings

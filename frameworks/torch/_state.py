@@ -13,10 +13,11 @@ import torch
 from adaptrain._arrays import arrays
 from adaptrain._collectives import synchronize_all
 from adaptrain._errors import HorovodInternalError
-from adaptrain._objects import broadcast_bytes
+from adaptrain._objects import broadcast_bytes, broadcast_object
 from adaptrain._process_sets import ProcessSet, global_process_set
 from adaptrain._reduce_ops import Max
-from adaptrain._runtime import rank
+from adaptrain._runtime import mode, rank
+from adaptrain._variables import from_root_or_heir
 from adaptrain.torch._tensors import tensors
 from torch import Tensor
 
@@ -32,6 +33,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
             "model.named_parameters()."
         )
     entries = _label_entries(params)
+    root_rank = _root_or_heir(root_rank)
     plain = {label: value for label, (_, value) in entries.items() if _travels_as_is(value)}
     others = {label: value for label, (_, value) in entries.items() if label not in plain}
     root_labels, root_others = broadcast_tree(
@@ -42,6 +44,13 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     if rank() != root_rank:
         for label, value in root_others.items():
             _overwrite(params, *entries[label], value)
+
+
+def _root_or_heir(root_rank: int) -> int:
+    """Chosen beforehand, since an heir that took over half way would send a mixture."""
+    if mode() != "carry-on":
+        return root_rank
+    return from_root_or_heir(lambda root: int(broadcast_object(root, root, "root")), root_rank)
 
 
 def _label_entries(params: Iterable[Any]) -> dict[str, tuple[Any, Any]]:
@@ -177,7 +186,7 @@ def broadcast_optimizer_state(
     """Gives every rank's optimizer the root's state and options. It takes no step."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("broadcast_optimizer_state does not support torch.optim.LBFGS.")
-    copy_optimizer_state(optimizer, root_rank, global_process_set)
+    copy_optimizer_state(optimizer, _root_or_heir(root_rank), global_process_set)
 
 
 def copy_optimizer_state(

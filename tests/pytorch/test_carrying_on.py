@@ -233,13 +233,16 @@ def test_other_calls_go_on_without_a_lost_rank_unless_it_is_their_root(mortal_jo
             die_before("deltas")
         (-weight[hvd.rank()]).backward()
         optimizer.step()
-        for broadcast in (
-            lambda: hvd.broadcast_parameters([weight], 0),
-            lambda: hvd.broadcast_optimizer_state(optimizer, 0),
-            lambda: hvd.broadcast_object("text", 0),
-        ):
-            with pytest.raises(hvd.HorovodInternalError, match=r"(?i)rank 0.*lost|lost.*rank 0"):
-                broadcast()
+        with pytest.raises(hvd.HorovodInternalError, match=r"root, rank 0.*is lost"):
+            hvd.broadcast_object("text", 0)
+        own = torch.tensor(hvd.rank())
+        optimizer.param_groups[0]["lr"] = hvd.rank()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            hvd.broadcast_parameters([own], 0)
+            hvd.broadcast_optimizer_state(optimizer, 0)
+        assert own == optimizer.param_groups[0]["lr"] == 1
+        assert sum("Rank 0 is lost" in str(one.message) for one in caught) == 2 * (hvd.rank() == 1)
         average = hvd.sparse_allreduce_async(torch.eye(3)[hvd.rank()].to_sparse(), "", hvd.Average)
         return weight.tolist(), average().to_dense().tolist(), hvd.allgather_object(hvd.rank())
 
