@@ -39,7 +39,8 @@ def accuracy(model: nn.Module, data: TensorDataset) -> float:
     model.eval()
     images, labels = data[hvd.rank() :: hvd.size()]
     correct = (model(images).argmax(dim=1) == labels).sum()
-    return hvd.allreduce(correct, op=hvd.Sum, name="correct").item() / len(data)
+    counts = hvd.allreduce(torch.tensor([correct, len(labels)]), op=hvd.Sum, name="counts")
+    return int(counts[0]) / int(counts[1])
 
 
 def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:

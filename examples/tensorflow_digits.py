@@ -42,7 +42,8 @@ def accuracy(model: keras.Model, data: tf.data.Dataset) -> float:
     """Each rank tests its share of the images, and the counts are added up."""
     images, labels = data.shard(hvd.size(), hvd.rank()).batch(len(data)).get_single_element()
     correct = tf.math.count_nonzero(tf.argmax(model(images), axis=1) == labels)
-    return int(hvd.allreduce(correct, op=hvd.Sum, name="correct")) / len(data)
+    counts = hvd.allreduce(tf.stack([correct, len(labels)]), op=hvd.Sum, name="counts")
+    return int(counts[0]) / int(counts[1])
 
 
 def main() -> None:
