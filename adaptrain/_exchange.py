@@ -14,6 +14,7 @@ from adaptrain._compression import NO_COMPRESSION, Compressor
 from adaptrain._process_sets import ProcessSet, registered_id
 from adaptrain._recipe import Groups, Recipe, checked_groups
 from adaptrain._reduce_ops import Average, Max
+from adaptrain._runtime import session
 
 # A gradient is None, a dense tensor or a sparse one.
 Gradients = list[Any]
@@ -199,6 +200,8 @@ class Exchange(abc.ABC):
                 own, name=f"{name}.forms", op=Max, process_set=self.recipe.process_set
             )
         except Exception:
+            if session().failure() is not None:  # An elastic job must hear of the lost rank.
+                raise
             raise refusal from None
         return list(map(Form, highest))
 

@@ -1,5 +1,6 @@
 """The elastic state of a model, and the callbacks that commit it and resume `fit`."""
 
+import contextlib
 import numbers
 import weakref
 from typing import Any
@@ -110,13 +111,10 @@ class CommitStateCallback(_StateCallback):
         self.batches_per_commit = batches_per_commit
         self._finished = 0
         self._is_due = False
-        self._interrupt: HostsUpdatedInterrupt | None = None
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        self._is_due, self._interrupt = False, None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._pass_interrupt_on()
+        self._is_due = False
+        self.state.check_host_updates()
 
     def on_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._finished = batch
@@ -131,25 +129,16 @@ class CommitStateCallback(_StateCallback):
         if self._is_due and not is_last and not self._holds_passes():
             for counter in self._counters():
                 counter.on_batch_end(batch)
-            self._commit()
+            self._is_due = False
+            self.state.commit()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         for counter in self._counters():
             counter.on_epoch_end(epoch)
-        try:
-            self._commit()
-        except HostsUpdatedInterrupt as interrupt:
-            # Later callbacks, such as a checkpoint, would otherwise miss this epoch.
-            self._interrupt = interrupt
-
-    def on_train_end(self, logs: Any = None) -> None:
-        # A fit() that was stopped early would go on if it were called again.
-        if not self.model.stop_training:
-            self._pass_interrupt_on()
-
-    def _commit(self) -> None:
-        self._is_due = False
-        self.state.commit()
+        # The next epoch will ask again. Later callbacks, such as a checkpoint, would otherwise miss
+        # this one, and a fit() that is over or was stopped early would be called again.
+        with contextlib.suppress(HostsUpdatedInterrupt):
+            self.state.commit()
 
     def _counters(self) -> list[_Counter]:
         """Those of this fit(), which may be listed after this callback."""
@@ -159,8 +148,3 @@ class CommitStateCallback(_StateCallback):
         """Whether backward_passes_per_step has sums that a reset would drop."""
         updaters = map(updater_of, optimizers_of(self.model))
         return any(one.holds_passes() for one in updaters if one is not None)
-
-    def _pass_interrupt_on(self) -> None:
-        interrupt, self._interrupt = self._interrupt, None
-        if interrupt is not None:
-            raise interrupt

@@ -36,6 +36,8 @@ def keras_of(thing: Any) -> Any:
 
 def read(variable: Any) -> np.ndarray[Any, Any]:
     """A copy of its value."""
+    if BACKEND == "tensorflow" and hasattr(variable, "numpy") and not runs_in_session():
+        return np.asarray(variable.numpy())  # That is one copy, where Keras would make more.
     get = keras.backend.get_value if IS_KERAS_2 else keras.ops.convert_to_numpy
     return np.array(get(variable))
 

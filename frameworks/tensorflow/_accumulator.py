@@ -91,7 +91,8 @@ class VariableAccumulator:
         totals = (one for total in self._sums.values() for one in total.variables())
         variables = [self._count, *totals]
         if not self._is_in_session:
-            _zero(variables)
+            with tf.__internal__.eager_context.eager_mode():  # A session's graph may be current.
+                _zero(variables)
             if not self._was_traced:
                 self._forms.clear()
         elif (session := session or tf.compat.v1.get_default_session()) is not None:

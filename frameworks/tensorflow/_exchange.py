@@ -81,7 +81,6 @@ class TensorFlowExchange(Exchange):
             lambda: [
                 self._convert(own[at], variables[at], self._form_of(own[at])) for at in places
             ],
-            strict=True,
         )
         return replaced(own, places, results)
 

@@ -5,6 +5,7 @@ answer its calls. A newcomer that has traced its step by then also holds the oth
 """
 
 import atexit
+import os
 
 from adaptrain import _native, _runtime
 from adaptrain._bootstrap import Wiring
@@ -22,11 +23,7 @@ def prepare_gateway() -> None:
     if _alone is None:
         wiring = Wiring(0, 1, [0], ["localhost"], 1, {}, None, {}, None, [None])
         _alone = _native.Session(wiring, _runtime.settings())
-        atexit.register(_end)
+        atexit.register(_alone.destroy)
+        os.register_at_fork(after_in_child=_alone.forget)
     for number in registered.keys() - {0}:
         _native.add_gateway_set(number, [0], _alone.declare_set(f"process set {number}", [0]))
-
-
-def _end() -> None:
-    if _alone is not None:
-        _alone.destroy()

@@ -38,17 +38,30 @@ class Run:
         from adaptrain.keras._flavour import keras
 
         layers = [keras.layers.Dense(6, "tanh"), *middle, keras.layers.Dense(2)]
-        model = keras.Sequential([keras.Input([3]), *layers])
-        values = np.random.default_rng(seed)
-        for weight in model.trainable_weights:
-            weight.assign(values.uniform(0.1, 0.9, tuple(weight.shape)).astype("float32"))
-        return model
+        return _seeded(keras.Sequential([keras.Input([3]), *layers]), seed)
 
     def fit(self, model, optimizer, steps=4, epochs=1, callbacks=(), **options):
         if optimizer is not None:
             model.compile(optimizer, "mse", **options)
         settings = {"batch_size": self.batch_size, "shuffle": False, "verbose": 0}
         return model.fit(*self.data(steps), epochs=epochs, callbacks=list(callbacks), **settings)
+
+
+def model_with_table(seed):
+    """One of its gradients is sparse on TensorFlow."""
+    from adaptrain.keras._flavour import keras
+
+    inputs = keras.Input([3])
+    bins = keras.layers.Discretization([-1.0, -0.3, 0.3, 1.0])(inputs)
+    rows = keras.layers.Flatten()(keras.layers.Embedding(5, 2)(bins))
+    return _seeded(keras.Model(inputs, keras.layers.Dense(2)(rows)), seed)
+
+
+def _seeded(model, seed):
+    values = np.random.default_rng(seed)
+    for weight in model.trainable_weights:
+        weight.assign(values.uniform(0.1, 0.9, tuple(weight.shape)).astype("float32"))
+    return model
 
 
 def check(job, scenario, tolerance=2e-6):
