@@ -53,7 +53,7 @@ class _Counter(_StateCallback):
     def __init__(self, state: State, attribute: str) -> None:
         super().__init__(state)
         value = getattr(state, attribute, None)
-        if not isinstance(value, numbers.Integral) or value < 0:
+        if not _is_count(value, 0):
             raise ValueError(
                 f"{type(self).__name__} counts in state.{attribute}, which is {value!r}. Make the "
                 f"state with {attribute}=0."
@@ -104,7 +104,7 @@ class CommitStateCallback(_StateCallback):
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
         super().__init__(state)
-        if not isinstance(batches_per_commit, numbers.Integral) or batches_per_commit < 1:
+        if not _is_count(batches_per_commit, 1):
             raise ValueError(
                 f"batches_per_commit is {batches_per_commit!r}, but must be 1, 2, 3 or more."
             )
@@ -148,3 +148,7 @@ class CommitStateCallback(_StateCallback):
         """Whether backward_passes_per_step has sums that a reset would drop."""
         updaters = map(updater_of, optimizers_of(self.model))
         return any(one.holds_passes() for one in updaters if one is not None)
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) >= least

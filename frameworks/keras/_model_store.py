@@ -93,7 +93,7 @@ class ModelStore:
         in_order = [reports[one] for one in sorted(reports, key=lambda one: one != source)]
         common = optimizers[: min(map(len, in_order))]
         for at, optimizer in enumerate(common):
-            places = next((report[at] for report in in_order if report[at]), [])
+            places: list[int] = next((report[at] for report in in_order if report[at]), [])
             # Otherwise the comparison of the ranks' variables will say what to do.
             is_possible = all(place in range(len(weights)) for place in places)
             if places and is_possible and not own[at]:
