@@ -35,7 +35,7 @@ class CarryingOn:
     def _stop(self, has_stopped: bool) -> None:
         self._is_stopping = True
         if not has_stopped and self._recovering.locked():
-            self._worker.hang_up("it shut down during a recovery")
+            self._worker.leave(for_good=True)
         with self._recovering:
             self._worker.leave()
 
@@ -63,14 +63,18 @@ class CarryingOn:
         self._count_relapse()
         job.stop_planner()
         self._worker.silent = [self._worker_of_rank[rank] for rank in silent_ranks]
-        job.wiring = self._worker.meet(job.settings, standing, self._settle).wiring
+        epoch = self._worker.meet(job.settings, standing, self._settle)
+        job.wiring = epoch.wiring
         job.session.resume(job.wiring)
         live = job.session.live_ranks
-        if lost := set(before).difference(live):
+        if gone := set(before).difference(live):
             self._relapses = 0
         if self._rank == live[0]:
-            who = f"without {name_ranks(lost)}" if lost else "with the same ranks"
-            job.warn(f"the job carries on {who}. {reason}")
+            # One that has shut down may well have finished. If it fails, the launcher says so.
+            lost = [rank for rank in gone if self._worker_of_rank[rank] not in epoch.leavers]
+            if lost or not gone:
+                who = f"without {name_ranks(lost)}" if lost else "with the same ranks"
+                job.warn(f"the job carries on {who}. {reason}")
             # At exit no thread may be started, and no plan is needed.
             with contextlib.suppress(RuntimeError):
                 job.start_planner(at_once=False)

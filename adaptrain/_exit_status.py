@@ -12,9 +12,17 @@ _has_status = False
 _outermost: FrameType | None = None
 
 
-@functools.cache
 def watch_exit_status() -> None:
     global _outermost
+    _wrap_exit()
+    # Each time, since an import may come before the program itself, as from sitecustomize.
+    _outermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    while _outermost is not None and _outermost.f_back is not None:
+        _outermost = _outermost.f_back
+
+
+@functools.cache
+def _wrap_exit() -> None:
     leave = sys.exit
 
     @functools.wraps(leave)
@@ -24,9 +32,6 @@ def watch_exit_status() -> None:
         leave(status)
 
     sys.exit = note_status
-    _outermost = sys._current_frames().get(threading.main_thread().ident or 0)
-    while _outermost is not None and _outermost.f_back is not None:
-        _outermost = _outermost.f_back
 
 
 def is_failing() -> bool:
@@ -34,14 +39,18 @@ def is_failing() -> bool:
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     if isinstance(error, SystemExit):
         return bool(error.code)
-    return error is not None or bool(_status)
+    return error is not None or (bool(_status) and not _has_returned())
 
 
 def may_be_failing() -> bool:
     """For exit handlers. It also counts a `raise SystemExit`, whose status is hidden by then."""
     if is_failing():
         return True
-    if _has_status or _outermost is None:
+    return not _has_status and _outermost is not None and not _has_returned()
+
+
+def _has_returned() -> bool:
+    """Whether the program has run to its end, so that any `sys.exit` was caught or a thread's."""
+    if _outermost is None:
         return False
-    last_step = dis.opname[_outermost.f_code.co_code[_outermost.f_lasti]]
-    return not last_step.startswith("RETURN_")
+    return dis.opname[_outermost.f_code.co_code[_outermost.f_lasti]].startswith("RETURN_")

@@ -12,7 +12,7 @@ from adaptrain import _joining, _native
 from adaptrain._bootstrap import ExchangeFactory, Wiring, mpi_finalizer
 from adaptrain._bootstrap.mpi import finalize_at_exit
 from adaptrain._bootstrap.rendezvous import Ticket
-from adaptrain._exit_status import is_failing, may_be_failing
+from adaptrain._exit_status import is_failing, may_be_failing, watch_exit_status
 from adaptrain._job import Job
 from adaptrain._membership.worker import Worker
 from adaptrain._mpi_hook import abort_mpi_after_uncaught_exception
@@ -40,6 +40,9 @@ class _Process:
 
 
 process = _Process()
+if process.mode != "fixed":
+    # Not only in init(): `sys.exit(main())` has looked the function up by then.
+    watch_exit_status()
 
 
 def start(comm: object = None, exchange: ExchangeFactory | None = None) -> None:

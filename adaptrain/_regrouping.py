@@ -38,3 +38,9 @@ def state_received() -> None:
     """From now on, the job could go on from this process's state."""
     if process.worker and process.worker.has_joined:
         process.worker.has_state = True
+
+
+def state_outdated() -> None:
+    """Until it is synced again, this process is ranked behind those that have the state."""
+    if process.worker:
+        process.worker.has_state = False

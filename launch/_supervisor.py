@@ -16,6 +16,7 @@ A supervisor whose launcher has gone stops its ranks. It hangs up only when they
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import signal
 import socket
@@ -38,6 +39,9 @@ from adaptrain.launch._seats import reserve_port
 _MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 _GRACE_SECONDS = 0.5
 _FLUSH_SECONDS = 0.5
+_PATIENCE_SECONDS = 120.0
+# Probes are a second apart at least, and one that is lost must not cost a host.
+_LEAST_PATIENCE_SECONDS = 3.0
 
 
 def supervise() -> NoReturn:
@@ -59,12 +63,14 @@ def _unlink_mpi_segments() -> None:
         unlink_mapped_segments(process.pid, MPICH_SEGMENTS + OPEN_MPI_SEGMENTS)
 
 
-def notice_dead_peer(connection: socket.socket) -> None:
-    """A host that loses power sends no reset. With this, reading fails after two minutes."""
+def notice_dead_peer(connection: socket.socket, seconds: float = _PATIENCE_SECONDS) -> None:
+    """A host that loses power sends no reset. With this, reading fails after about that long."""
+    seconds = min(max(seconds, _LEAST_PATIENCE_SECONDS), _PATIENCE_SECONDS)
+    idle, interval = math.ceil(seconds / 2), math.ceil(seconds / 12)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 6)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, idle)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, math.ceil(idle / interval))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 

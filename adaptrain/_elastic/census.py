@@ -6,7 +6,7 @@ They may have come for different reasons, so none may decide by what it alone ha
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-# How often a function may fail, with the same ranks and without a commit, before that is final.
+# How often a function may fail, with the same ranks and without progress, before that is final.
 MAX_TRIES = 5
 
 
@@ -31,7 +31,7 @@ class Report:
     is_reset: bool
     # Why this rank's last attempt failed, if it did.
     failure: str
-    # How many attempts in a row have ended without a commit, and which processes made them.
+    # How many attempts in a row have ended without progress, and which processes made them.
     futile_tries: int
     tried_with: tuple[str, ...]
 

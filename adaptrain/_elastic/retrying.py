@@ -57,7 +57,8 @@ def run(
             attempts = _Attempts(state, call, translate)
             return attempts.make(lambda: func(state, *args, **kwargs), abandon)
         finally:
-            _process.is_in_a_call = False
+            # Out here, nothing would catch the interrupt that a commit raises for a newcomer.
+            _process.is_in_a_call = state._is_in_step = False
 
     return cast(_Function, wrapper)
 
@@ -91,6 +92,7 @@ class _Attempts:
         self._is_counting = False
         self._error: Exception | None = None
         self._futile_tries = 0
+        self._progress: tuple[int, list[int]] | None = None
         self._tried_with: tuple[str, ...] = ()
         self._first_rank = _runtime.rank()
 
@@ -114,13 +116,18 @@ class _Attempts:
                 traceback.clear_frames(error.__traceback__)
                 self._error = self._error or error
                 self._needs_sync = self._needs_restore = True
-            has_committed = self._state._commit_count > commits
-            self._futile_tries = 0 if has_committed else self._futile_tries + 1
+            self._note_progress(self._state._commit_count - commits)
             self._is_reset = True
             abandon()
             # A job that carries on has regrouped by itself, and must keep its ranks.
             if _runtime.mode() != "carry-on":
                 _regrouping.regroup()
+
+    def _note_progress(self, commits: int) -> None:
+        """A function that commits before the call that fails gets no further for that."""
+        last, self._progress = self._progress, (commits, self._state._saved_counters())
+        is_futile = not commits or self._progress == last
+        self._futile_tries = self._futile_tries + 1 if is_futile else 0
 
     def _can_survive(self, error: Exception) -> bool:
         is_translated = self._translate is not None and self._translate(error)
@@ -174,6 +181,11 @@ class _Attempts:
         self._is_counting = True
         while True:
             verdict = judge(gather_by_rank(lambda: report, "adaptrain.elastic.census"))
+            if verdict.source in verdict.behind and _runtime.mode() == "elastic":
+                # It was rolled back in a call that others have finished, so one of those must lead.
+                if _runtime.rank() in verdict.behind:
+                    _regrouping.state_outdated()
+                raise HostsUpdatedInterrupt(skip_sync=False)
             if not verdict.behind or _runtime.rank() in verdict.behind:
                 self._is_counting = False
                 return verdict
@@ -185,7 +197,7 @@ class _Attempts:
         if verdict.is_hopeless:
             failure = HorovodInternalError(
                 f"elastic.run has given up after {MAX_TRIES} tries with the same ranks and no "
-                f"commit. {verdict.failures[0]}"
+                f"progress. {verdict.failures[0]}"
             )
             raise _FinalError(failure) from error
         if verdict.processes != self._tried_with:

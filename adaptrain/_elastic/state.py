@@ -112,6 +112,10 @@ class State:
     def reset(self) -> None:
         """Adapts to the job's new ranks. By default there is nothing to do."""
 
+    def _saved_counters(self) -> list[int]:
+        """The integers of the last commit, such as its epoch and batch, where they are known."""
+        return []
+
 
 def check_value_names(names: Iterable[str]) -> None:
     for name in names:
@@ -154,6 +158,9 @@ class ObjectState(State):
         values = self._bcast_object(self._present_values(), **root)
         if self._rank() != self._source_rank:
             self._assign(values)
+
+    def _saved_counters(self) -> list[int]:
+        return [int(one) for one in self._saved_state.values() if isinstance(one, int | np.integer)]
 
     def _present_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._saved_state}

@@ -108,7 +108,8 @@ class Arbiter:
         sender.heard_at = self._clock
         is_wiring = self._round is not None and sender in self._round.workers
         if message["kind"] == "leave":
-            sender.has_left = True
+            sender.arrival, sender.has_left = None, True
+            self._census.leavers.add(worker)
         elif message["kind"] == "arrive" and not is_wiring:
             sender.arrival, sender.has_left = message, not message["is_recovering"]
         elif message["kind"] == "dialled" and is_wiring and message["round"] == self._rounds:
@@ -218,9 +219,13 @@ class Arbiter:
         if not is_recovery:
             self._census.members = list(group)
         ids, reports = [one.id for one in group], [one.request["report"] for one in group]
+        self._census.leavers.difference_update(ids)
+        left = sorted(self._census.leavers)
         for worker in group:
             worker.arrival, worker.has_left = None, False
-            self._tell(worker, "answer", round=self._rounds, workers=ids, reports=reports)
+            self._tell(
+                worker, "answer", round=self._rounds, workers=ids, reports=reports, leavers=left
+            )
 
     def _watch_wiring(self, current: _Round) -> None:
         if len(current.dialled) < len(current.workers):

@@ -49,6 +49,8 @@ class Census:
         # Why each of the others is refused.
         self.gone: dict[int, str] = {}
         self.departures: dict[int, Departure] = {}
+        # Those that have said that they shut down, and have not been answered since.
+        self.leavers: set[int] = set()
 
     def remove(self, worker: Worker, reason: str) -> None:
         del self.workers[worker.id]

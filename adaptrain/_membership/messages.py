@@ -3,7 +3,8 @@
 worker   -> launcher   hello      first, with its failure timeout. Then it opens its lifeline.
 launcher -> worker     welcome    whether the job has begun, and the worker's probable seat
 worker   -> launcher   arrive     at a meeting, with a report for the others
-launcher -> worker     answer     who goes on, in the order of their ranks, and their reports
+launcher -> worker     answer     who goes on, in the order of their ranks, their reports, and who
+                                  has left of its own accord
 worker   -> launcher   dialled    all lower ranks, apart from those that it cannot reach
 launcher -> worker     go         all are wired, and an epoch begins; or
                        again      they are not, so all arrive again

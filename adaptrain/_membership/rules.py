@@ -21,6 +21,9 @@ class Events(Protocol):
     def dropped(self, worker: int, reason: str) -> None:
         """It is silent or cut off. Kill it if it can be reached."""
 
+    def departed(self, worker: int) -> None:
+        """It has hung up, so nobody watches it from now until its exit is reported."""
+
     def formed(self, epoch: int, workers: list[int]) -> None:
         """In the order of their ranks."""
 

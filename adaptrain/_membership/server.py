@@ -128,6 +128,7 @@ class MembershipServer:
             await asyncio.wait([reading, over], return_when=asyncio.FIRST_COMPLETED)
             if reading.done():
                 reading.result()
+                self._events.departed(worker)
                 self._arbiter.hung_up(worker)
                 self._act()
         finally:

@@ -33,6 +33,8 @@ class Epoch:
     # The workers' ids and what each has brought, in the order of their ranks.
     workers: list[int]
     luggage: list[Any]
+    # The workers that are missing because they have shut down.
+    leavers: list[int]
     has_newcomers: bool
     # Whether it is the job's first, and has as many ranks as were started.
     is_as_launched: bool
@@ -85,11 +87,16 @@ class Worker:
             self.hang_up(f"it left a meeting on {error!r}")
             raise
 
-    def leave(self) -> None:
-        """Says that it has shut down, so that it has no part in a recovery."""
+    def leave(self, *, for_good: bool = False) -> None:
+        """Says that it has shut down, so that it has no part in a recovery.
+
+        One that is under way can only be left `for_good`.
+        """
 
         async def post() -> None:
             self._link.post("leave")
+            if for_good:
+                await self._link.close("it shut down during a recovery")
 
         self._run(post())
 
@@ -149,6 +156,7 @@ class Worker:
             number,
             workers,
             brought,
+            answer["leavers"],
             has_newcomers=number > 0 and not all(report["has_state"] for report in reports),
             is_as_launched=number == 0 and len(workers) == self._ticket.size,
             wiring=mesh.wiring(None),

@@ -92,6 +92,9 @@ class Fixed:
     def dropped(self, worker: int, reason: str) -> None:
         self.blamed(worker, reason, [worker])
 
+    def departed(self, worker: int) -> None:
+        """The ranks of a fixed job keep no line to the launcher."""
+
     def formed(self, epoch: int, workers: list[int]) -> None:
         """The ranks of a fixed job are the same in every epoch."""
 

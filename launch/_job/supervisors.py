@@ -47,6 +47,12 @@ class Supervisor:
     def tell(self, order: object) -> None:
         self._orders.put_nowait(order)
 
+    def watch_host(self, seconds: float) -> None:
+        """It is given up if its host does not answer for that long, however idle it is itself."""
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                notice_dead_peer(connection, seconds)
+
     def abandon(self) -> None:
         """Output that has arrived is still shown. If it ever hears of this, it stops its ranks."""
         for connection in self._connections:

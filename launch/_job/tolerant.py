@@ -32,7 +32,7 @@ class Tolerant(abc.ABC):
         self._members: list[int] = []
         self._seniorities = itertools.count()
         self._finished: list[Worker] = []
-        # Of a worker that failed after another had finished, unless the rest have regrouped since.
+        # Of a worker whose work nobody has taken over, as the rest have not regrouped since.
         self._late_failure: Ending | None = None
         self._holds_seats = True
         self._loss_at_hand: Ending | None = None
@@ -70,6 +70,11 @@ class Tolerant(abc.ABC):
     def dropped(self, worker: int, reason: str) -> None:
         if worker in self._workers.live and not self._job.is_ending:
             self._lose(self._workers.live[worker], 1, reason.removesuffix("."))
+
+    def departed(self, worker: int) -> None:
+        # A process may take as long to exit as it likes, but only while its host is there.
+        if (known := self._workers.live.get(worker)) and known.supervisor:
+            known.supervisor.watch_host(self._job.plan.settings.failure_timeout_seconds)
 
     def formed(self, epoch: int, workers: list[int]) -> None:
         self._members = list(workers)
@@ -121,6 +126,12 @@ class Tolerant(abc.ABC):
         live = self._workers.live
         return [one for one in self._members if one in live] if self._members else list(live)
 
+    def _leads(self, worker: Worker) -> bool:
+        """Whether it is the lowest member that is to stay."""
+        live = self._workers.live
+        staying = (live[one] for one in self._members if one in live and not live[one].is_dismissed)
+        return worker is next(staying, None)
+
     def _succeeded(self, worker: Worker) -> None:
         self._finished.append(worker)
         self._workers.remove(worker)
@@ -129,10 +140,11 @@ class Tolerant(abc.ABC):
 
     def _lose(self, worker: Worker, status: int, reason: str) -> None:
         loss = Ending(status, f"lost {self._name(worker)}: {reason}.")
-        was_needed = worker.id in self._survivors()
+        # After the job's last call, the lowest rank is the one that saves the result.
+        was_needed = worker.id in self._survivors() if self._finished else self._leads(worker)
         self._workers.remove(worker)
         remark = self._make_up_for(worker)
-        if self._finished and was_needed:
+        if was_needed:
             self._late_failure = self._late_failure or loss
         if obstacle := self._obstacle():
             self._job.end(Ending(status, f"{loss.message} {obstacle}"))

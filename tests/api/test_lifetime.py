@@ -92,6 +92,9 @@ def test_survivors_get_an_error_that_names_the_rank(adaptrun, ending, words):
     if "silent" in words:
         adaptrun.environment["ADAPTRAIN_FAILURE_TIMEOUT_SECONDS"] = "2"
     script = adaptrun.script(f"""{START}
+    # Told of a silent rank, the launcher would give the others only a moment to write their files.
+    import asyncio
+    hvd._membership.blame._report = lambda *_: asyncio.sleep(0)
     hvd.barrier()
     if rank == 3:
         time.sleep(0.2)

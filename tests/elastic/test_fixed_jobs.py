@@ -114,6 +114,24 @@ def test_an_error_that_recurs_without_a_commit_is_raised_on_all_ranks(job):
     assert job(worker) == [([0, 1, 2, 3, 4, 4, 4, 4, 4], 4)] * 3
 
 
+def test_a_commit_that_gets_no_further_does_not_keep_an_error_coming_for_ever(job):
+    def worker():
+        starts = []
+
+        @hvd.elastic.run
+        def train(state):
+            starts.append(state.step)
+            state.step = min(state.step + 1, 7)
+            state.commit()
+            hvd.allreduce(np.ones(1 + hvd.rank()), name="ragged")
+
+        with pytest.raises(hvd.HorovodInternalError, match=r"given up after 5 tries.*ragged"):
+            train(hvd.elastic.ObjectState(step=0))
+        return starts
+
+    assert job(worker) == [[*range(7), 7, 7, 7, 7, 7]] * 3
+
+
 def test_a_translated_error_is_a_reset_whose_cause_rank_0_prints_in_one_line(job):
     def worker():
         errors = [OSError("Graph error:\n  stack\nHorovodInternalError: It is gone.\n  [[node]]")]

@@ -32,10 +32,10 @@ def total(process_set=hvd.global_process_set):
 
 @pytest.fixture
 def run_job(adaptrun):
-    def run(flags, source):
-        """The reports by worker, and the standard error, of a job that must succeed."""
+    def run(flags, source, status=0):
+        """The reports by worker, and the standard error, of a job that ends with that status."""
         result = adaptrun.run(*flags.split(), *adaptrun.script(START + textwrap.dedent(source)))
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == status, result.stderr
         files = adaptrun.folder.glob("report*")
         return {int(one.name[6:]): json.loads(one.read_text()) for one in files}, result.stderr
 

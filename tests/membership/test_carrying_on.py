@@ -99,7 +99,8 @@ def test_each_way_of_failing_is_a_loss_even_with_a_forked_child_or_during_shutdo
     )
 
     assert reports == {5: [[111110, 111100, 111000, 110000, 110000], 0, 1, 100000]}
-    assert all(f"carries on without rank {rank}." in stderr for rank in range(5)), stderr
+    assert all(f"lost rank {rank} on" in stderr for rank in range(5)), stderr
+    assert all(f"carries on without rank {rank}." in stderr for rank in (1, 3, 4)), stderr
 
 
 def test_a_rank_that_holds_the_gil_during_a_recovery_is_waited_for(run_job):

@@ -153,7 +153,7 @@ def test_a_newcomer_that_talks_rubbish_loses_only_its_own_place():
         assert (await next_step(first))["workers"] == [0, 1]
 
     launcher.run(scenario)
-    assert launcher.events.method_calls == []
+    assert {name for name, _, _ in launcher.events.method_calls} == {"departed"}
 
 
 def test_a_fixed_job_hears_only_good_blame_and_good_steps():
