@@ -160,7 +160,6 @@ def test_a_signal_interrupts_a_wait_and_the_call_still_counts(adaptrun):
 
 
 def test_ctrl_c_during_reductions_leaves_nothing_behind(adaptrun, mode):
-    shared_memory = set(os.listdir("/dev/shm"))
     script = adaptrun.script(f"""{START}
     pathlib.Path(f"running{{rank}}").touch()
     while True:
@@ -168,10 +167,11 @@ def test_ctrl_c_during_reductions_leaves_nothing_behind(adaptrun, mode):
     """)
     launcher = adaptrun.start(mode, "-np", "3", *script)
     adaptrun.wait_for_files("running0", "running1", "running2")
+    mapped = {region.path for process in adaptrun.processes() for region in process.memory_maps()}
     os.killpg(launcher.pid, signal.SIGINT)
     assert adaptrun.finish(launcher).returncode != 0
     adaptrun.wait_until(lambda: not adaptrun.processes())
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    assert not [path for path in mapped if path.startswith("/dev/shm/") and os.path.exists(path)]
 
 
 def test_the_program_may_finalise_mpi_itself(adaptrun, mpi):
