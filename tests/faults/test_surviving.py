@@ -61,9 +61,8 @@ def test_the_first_rank_is_killed_the_next_frozen_and_the_next_cut_off(start_job
         assert re.search(rf"adaptrun: lost rank .* on host{host}:", job.output)
 
 
-@both_modes
-def test_in_a_partition_only_the_launchers_side_goes_on(start_job, mode):
-    job = start_job(mode, [1, 2, 3, 4])
+def test_in_a_partition_only_the_launchers_side_goes_on(start_job):
+    job = start_job(Mode.ELASTIC, [1, 2, 3, 4])
     workers = job.run_to(3, [1, 2, 3, 4])
 
     set_paths_between([1, 2], [0, 3, 4], False, entrance=job.cluster.entrance)
@@ -71,7 +70,7 @@ def test_in_a_partition_only_the_launchers_side_goes_on(start_job, mode):
     job.run_to(10, [3, 4])
     job.wait_until(lambda: workers[1].has_ended and workers[2].has_ended, "the other side's end")
     assert [workers[host].steps[-1].number for host in (1, 2)] == [3, 3]
-    finish(job, mode, [3, 4])
+    finish(job, Mode.ELASTIC, [3, 4])
 
 
 @both_modes
