@@ -86,6 +86,7 @@ Session::Session(const Topology& topology, Config config, const Connections& con
     : job_(topology),
       live_ranks_(topology.ranks()),
       failure_timeout_(failure_timeout),
+      carries_on_(config.carries_on),
       first_strategy_(config.first_strategy()),
       parts_(
           std::make_shared<Parts>(topology, std::move(config), connections, failure_timeout, spin)),
@@ -193,7 +194,7 @@ Session::Started Session::finish(int64_t handle) {
 
 void Session::raise_if_failed(const Request& request) {
   if (request.error.empty()) return;
-  was_cut_short_ |= parts_ && !Engine::goes_on(parts_->runner.state());
+  was_cut_short_ |= parts_ && !parts_->runner.goes_on();
   throw RequestFailed(request.error);
 }
 
@@ -238,6 +239,9 @@ std::optional<Failure> Session::failure(bool waits) {
 
 void Session::settle(std::map<int, Standing> survivors) {
   if (!survivors.contains(job_.rank())) throw std::invalid_argument("This rank is no survivor.");
+  if (parts()->runner.state() == Engine::State::kFailed) {
+    throw RequestFailed("Its own engine has failed.");
+  }
   for (const int rank : live_ranks_) {
     if (!survivors.contains(rank)) switchboard().note_lost(rank);
   }
@@ -267,6 +271,10 @@ bool Session::destroy() {
   was_cut_short_ |= switchboard().disconnect(parts_->runner);
   const bool stopped = parts_->runner.state() == Engine::State::kStopped;
   last_state_ = stopped ? Engine::State::kStopped : Engine::State::kFailed;
+  // Nobody would take a thread that is still blocked past the next loss.
+  if (carries_on_ && parts_.use_count() > 1) {
+    give_up(job_.describe(job_.rank()) + " has shut down because of an error.");
+  }
   return std::exchange(parts_, nullptr).use_count() == 1;
 }
 

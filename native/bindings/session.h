@@ -107,6 +107,7 @@ class Session {
   Topology job_;
   std::vector<int> live_ranks_;
   Duration failure_timeout_;
+  bool carries_on_;
   Strategy first_strategy_;
   std::unordered_map<SetId, Topology> sets_;
   std::unordered_map<int64_t, Started> started_;

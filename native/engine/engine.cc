@@ -35,12 +35,12 @@ void Engine::run(Errand errand, Time now) {
 
 void Engine::submit(RequestPtr request) {
   const Treatment& treatment = request->spec().treatment;
-  if (join_) {
+  if (join_ || is_reuniting_) {
     request->error = title_of(request->description, unnamed_calls_[treatment.set] + 1) +
                      ": this rank is in join(), and can make no call until all ranks have joined.";
     return end(std::move(request));
   }
-  if (withdraws(treatment.collective) && end_reason_.empty()) {
+  if (withdraws(treatment.collective) && goes_on()) {
     join_order_ = Joined::kJustNow;
     join_ = std::move(request);
     absences_.forget();
@@ -54,7 +54,7 @@ void Engine::enqueue(RequestPtr request) {
   const auto& [name, spec] = request->description;
   // Even after the job has ended: the others may have finished before this rank caught up.
   if (absences_.take_if_claim(request)) return;
-  if (!end_reason_.empty()) {
+  if (!goes_on()) {
     set_cut_short(*request);
     return end(std::move(request));
   }
@@ -81,9 +81,10 @@ void Engine::fail_those_behind_rejected() {
 void Engine::leave() {
   is_leaving_ = true;
   if (state_ != State::kRunning) return;
-  while (announce_ready_inputs()) {
-  }
-  epoch_->post_office.send_upward(Leave{topology().rank()});
+  // Copies are left to `step`, which survives a lack of memory for them.
+  if (config_.carries_on) return;
+  announce_ready_inputs();
+  announce_leave();
 }
 
 bool Engine::step(Time now) {
@@ -104,6 +105,7 @@ bool Engine::step(Time now) {
 bool Engine::advance(Time now) {
   bool progressed = announce_ready_inputs();
   progressed |= announce_join();
+  progressed |= is_leaving_ && announce_leave();
   progressed |= epoch_->transport.poll(now, *this);
   progressed |= epoch_->prober.has_news() && probe(now);
   progressed |= negotiate(now);
@@ -124,19 +126,22 @@ bool Engine::advance(Time now) {
 }
 
 bool Engine::announce_ready_inputs() {
+  // For all requests together, so that heartbeats go on meanwhile.
+  constexpr size_t kMostCopiedAtOnce = size_t{8} << 20U;
+  is_backing_up_ = false;
   const size_t before = awaiting_input_.size();
   if (before == 0) return false;
-  bool has_copied = false;
+  size_t room = kMostCopiedAtOnce;
   for (RequestPtr& request : awaiting_input_) {
     if (!device_.finished(request->input_ready) || absences_.holds_up(*request)) continue;
-    if (config_.carries_on && request->back_up_more(topology().rank(), device_)) {
-      has_copied = true;
+    if (config_.carries_on && !request->back_up(topology().rank(), device_, room)) {
+      is_backing_up_ = true;
     } else {
       announce(std::exchange(request, nullptr));
     }
   }
   std::erase(awaiting_input_, nullptr);
-  return has_copied || awaiting_input_.size() < before;
+  return is_backing_up_ || awaiting_input_.size() < before;
 }
 
 void Engine::announce(RequestPtr request) {
@@ -160,6 +165,14 @@ bool Engine::announce_join() {
   if (!join_ || join_announced_ || !awaiting_input_.empty()) return false;
   epoch_->post_office.send_upward(Joined{topology().rank(), retires(), join_order_});
   join_announced_ = true;
+  return true;
+}
+
+// After the requests that are ready, so that those which all ranks have made still finish.
+bool Engine::announce_leave() {
+  if (leave_announced_ || is_backing_up_ || state_ != State::kRunning) return false;
+  epoch_->post_office.send_upward(Leave{topology().rank()});
+  leave_announced_ = true;
   return true;
 }
 
@@ -297,6 +310,7 @@ void Engine::on(const Reunion& reunion) {
   join_->last_to_join = reunion.last_rank;
   join_announced_ = false;
   if (!config_.carries_on) return end(std::exchange(join_, nullptr));
+  is_reuniting_ = true;
   reunion_in_escrow_ =
       escrow_.open(kGlobalSet, epoch_->sets.job(), {std::exchange(join_, nullptr)});
 }
@@ -347,6 +361,7 @@ void Engine::release(RequestPtr request) {
   if (request->stands_in && !request->left_out) {
     return count_unnamed_call(request->description, request->sequence);
   }
+  if (withdraws(spec.treatment.collective)) is_reuniting_ = false;
   request->drop_backups();
   std::vector<RequestPtr> behind;
   if (!spec.rejection.empty()) {

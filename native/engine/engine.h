@@ -40,10 +40,6 @@ class Engine : private Transport::Listener, private Executor::Listener {
     kFailed,
   };
 
-  static bool goes_on(State state) {
-    return state == State::kRunning || state == State::kInterrupted;
-  }
-
   Engine(Topology topology, Config config, Transport& transport, Device& device);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -58,13 +54,14 @@ class Engine : private Transport::Listener, private Executor::Listener {
   // Ends the job for all ranks.
   void leave();
 
-  // Gives each failure once. An interrupted engine no longer uses its transport.
+  // Gives each failure once. If the job carries on, the engine no longer uses its transport.
   std::optional<Failure> take_failure() { return std::exchange(failure_, std::nullopt); }
   bool has_failure() const { return failure_.has_value(); }
-  // These three are for an interrupted engine. All survivors must be given the same standings, once
+  // These two are for an interrupted engine. All survivors must be given the same standings, once
   // or more often, before they resume on new connections.
   void settle(const std::map<int, Standing>& survivors);
   void resume(Transport& transport);
+  // Fails this rank, unless it is over already.
   void give_up(const std::string& reason);
 
   // Returns whether anything happened. If so, there may be more to do at once.
@@ -80,6 +77,8 @@ class Engine : private Transport::Listener, private Executor::Listener {
   bool busy() const;
 
   State state() const { return state_; }
+  // Until the job is known to end, which no recovery changes.
+  bool goes_on() const { return end_reason_.empty(); }
   bool over() const { return state_ == State::kStopped || state_ == State::kFailed; }
   const Topology& topology() const { return job_; }
   // Any thread may use it.
@@ -121,6 +120,7 @@ class Engine : private Transport::Listener, private Executor::Listener {
   bool announce_ready_inputs();
   void announce(RequestPtr request);
   bool announce_join();
+  bool announce_leave();
   bool retires() const { return join_->spec().treatment.collective == Collective::kRetire; }
   bool probe(Time now);
   bool negotiate(Time now);
@@ -183,7 +183,11 @@ class Engine : private Transport::Listener, private Executor::Listener {
   // Requests in negotiation that may never be answered, and so are no work in hand.
   size_t standing_by_ = 0;
 
+  bool is_backing_up_ = false;
+
   RequestPtr join_;
+  // Its join is in escrow, and may yet come back.
+  bool is_reuniting_ = false;
   bool join_announced_ = false;
   uint64_t join_order_ = Joined::kJustNow;
   uint64_t reunion_in_escrow_ = 0;  // While it is unfinished.
@@ -194,6 +198,7 @@ class Engine : private Transport::Listener, private Executor::Listener {
   Time now_;
   State state_ = State::kRunning;
   bool is_leaving_ = false;
+  bool leave_announced_ = false;
   std::string end_reason_;  // Empty until the job is known to end.
   std::optional<Failure> failure_;
   std::vector<Tensor> tensors_;

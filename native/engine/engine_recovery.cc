@@ -44,7 +44,10 @@ void Engine::fail(const std::string& reason) {
     failure_ = {reason, {}, {}};
     device_.drain();
   }
+  // Whoever recovers from failures closes the sockets at once.
+  if (config_.carries_on) epoch_.reset();
   state_ = State::kFailed;
+  is_reuniting_ = false;
   end_reason_ = reason;
   auto [finished, unfinished] = escrow_.settle({});
   awaiting_input_.insert(awaiting_input_.end(), finished.begin(), finished.end());
@@ -57,10 +60,10 @@ void Engine::interrupt(const std::string& reason) {
   epoch_.reset();
   state_ = State::kInterrupted;
   if (join_) join_order_ = std::min(join_order_, last_own_operation_);
-  join_announced_ = false;
+  join_announced_ = leave_announced_ = false;
   standing_by_ = 0;
   for (auto& [ticket, request] : std::exchange(negotiating_, {})) take_back(std::move(request));
-  if (!end_reason_.empty()) cut_short_unstarted();
+  if (!goes_on()) cut_short_unstarted();
 }
 
 void Engine::settle(const std::map<int, Standing>& survivors) {
@@ -70,7 +73,9 @@ void Engine::settle(const std::map<int, Standing>& survivors) {
   auto [kept, undone] = escrow_.settle(survivors);
   for (RequestPtr& request : undone) take_back(std::move(request));
   for (RequestPtr& request : kept) release(std::move(request));
-  if (!end_reason_.empty()) cut_short_unstarted();
+  if (goes_on()) return;
+  device_.drain();  // It may still be restoring inputs.
+  cut_short_unstarted();
 }
 
 void Engine::take_back(RequestPtr request) {
@@ -78,6 +83,7 @@ void Engine::take_back(RequestPtr request) {
   if (request->stands_in && !request->left_out) return;
   if (withdraws(request->spec().treatment.collective)) {
     join_ = std::move(request);
+    is_reuniting_ = false;
     join_order_ = std::min(join_order_, last_own_operation_);
     return;
   }
@@ -91,11 +97,11 @@ void Engine::resume(Transport& transport) {
   state_ = State::kRunning;
   for (const auto& [id, ranks] : std::exchange(known_sets_, {})) declare({id, ranks});
   // Some rank has left, and others may not have heard.
-  if (is_leaving_ || !end_reason_.empty()) leave();
+  if (!goes_on()) leave();
 }
 
 void Engine::give_up(const std::string& reason) {
-  if (state_ == State::kInterrupted) fail(reason);
+  if (!over()) fail(reason);
 }
 
 }  // namespace adaptrain

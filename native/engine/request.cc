@@ -76,29 +76,30 @@ void Request::prepare_outputs(std::span<const int> members, const Topology& live
   }
 }
 
-bool Request::back_up_more(int own_rank, Device& device) {
-  constexpr size_t kMostAtOnce = size_t{8} << 20U;
+bool Request::back_up(int own_rank, Device& device, size_t& room) {
   const Treatment& treatment = spec().treatment;
-  if (has_rows(treatment.collective) || !spec().rejection.empty()) return false;
-  if (treatment.collective == Collective::kBroadcast && treatment.root == own_rank) return false;
-  size_t room = kMostAtOnce;
-  for (size_t tensor = 0; tensor < spec().tensors() && room > 0; ++tensor) {
+  if (has_rows(treatment.collective) || !spec().rejection.empty()) return true;
+  if (treatment.collective == Collective::kBroadcast && treatment.root == own_rank) return true;
+  for (size_t tensor = 0; tensor < spec().tensors(); ++tensor) {
     Memory& place = memory_of(tensor);
     if (place.input == nullptr || place.input != place.output) continue;
     const size_t bytes = spec().elements_of(tensor) * size_of(spec().type_of(tensor));
     const size_t done = place.backed_up_bytes;
     if (done == bytes) continue;
+    if (room == 0) return false;
     if (done == 0) place.backup = device.allocate_result(bytes);
     const size_t more = std::min(bytes - done, room);
     input_ready = device.convert(kPlainCopy, place.backup.get() + done, place.input + done, more);
     place.backed_up_bytes += more;
     room -= more;
+    if (place.backed_up_bytes < bytes) return false;
   }
-  return room < kMostAtOnce;
+  return device.finished(input_ready);
 }
 
 void Request::undo(Device& device) {
   error.clear();
+  missed_by.clear();
   if (std::exchange(operation, 0) == 0) return;
   for (size_t tensor = 0; tensor < spec().tensors(); ++tensor) {
     Memory& place = memory_of(tensor);

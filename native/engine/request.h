@@ -70,8 +70,8 @@ struct Request {
   void prepare_outputs(std::span<const int> members, const Topology& live,
                        std::vector<int64_t> committed_rows, Device& device);
 
-  // Copies a little more, so that heartbeats go on meanwhile. Returns false once all is copied.
-  bool back_up_more(int own_rank, Device& device);
+  // Copies up to `room` more bytes, and deducts them. Returns whether the copy is complete.
+  bool back_up(int own_rank, Device& device, size_t& room);
   // Puts it back as it was before any decision.
   void undo(Device& device);
   void drop_backups();

@@ -73,6 +73,7 @@ void Runner::settle(std::map<int, Standing> survivors) {
 void Runner::resume(std::shared_ptr<Transport> transport) {
   failures_->post(std::nullopt);
   order([this, transport = std::move(transport)] {
+    if (engine_.state() != Engine::State::kInterrupted) return;
     later_transport_ = transport;
     engine_.resume(*transport);
   });
@@ -267,10 +268,11 @@ bool Runner::step(Time now) {
 }
 
 void Runner::publish_endings() {
+  state_ = engine_.state();
+  goes_on_ = engine_.goes_on();
   if (engine_.has_failure()) failures_->post(engine_.take_failure());
   if (engine_.over()) failures_->close();
   std::unique_lock lock(mutex_);
-  state_ = engine_.state();
   for (const RequestPtr& request : engine_.ended_requests()) {
     const auto& [name, spec] = request->description;
     if (!name.empty() && spec.rejection.empty()) names_in_flight_.erase(request->key());
@@ -282,7 +284,7 @@ void Runner::publish_endings() {
   if (waiting_callers_ > 0) changed_.notify_all();
   lock.unlock();
   for (const RequestPtr& request : to_tell_) {
-    std::exchange(request->on_end, nullptr)(*request, !Engine::goes_on(engine_.state()));
+    std::exchange(request->on_end, nullptr)(*request, !engine_.goes_on());
   }
   to_tell_.clear();
 }

@@ -47,8 +47,9 @@ class Runner {
   void resume(std::shared_ptr<Transport> transport);
   void give_up(std::string reason);
 
-  // As of the last request that ended.
+  // As of the last failure, or the last request that ended.
   Engine::State state() const { return state_.load(); }
+  bool goes_on() const { return goes_on_.load(); }
 
  private:
   enum class Driver : uint8_t { kNobody, kBackground, kCaller };
@@ -113,7 +114,9 @@ class Runner {
   std::atomic<int> waiting_callers_ = 0;
   std::atomic<bool> over_ = false;
   std::atomic<bool> quitting_ = false;
+  // Written by the driver.
   std::atomic<Engine::State> state_ = Engine::State::kRunning;
+  std::atomic<bool> goes_on_ = true;
 
   std::thread background_;
 };

@@ -14,7 +14,9 @@ constexpr int kHeartbeatsPerTimeout = 10;
 // as a whole does not take itself for dead when it resumes.
 int ticks_in(Duration timeout) {
   constexpr Duration kLongestTick = std::chrono::milliseconds(400);
-  return std::max(kHeartbeatsPerTimeout, static_cast<int>(timeout / kLongestTick));
+  constexpr int kMostTicks = 10000;
+  return static_cast<int>(
+      std::clamp<Duration::rep>(timeout / kLongestTick, kHeartbeatsPerTimeout, kMostTicks));
 }
 
 void check_size(size_t bytes) {

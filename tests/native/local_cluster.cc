@@ -40,11 +40,16 @@ std::array<int, 2> tcp_pair() {
 
 }  // namespace
 
-LocalCluster::LocalCluster(std::vector<int> host_of_rank)
+LocalCluster::LocalCluster(std::vector<int> host_of_rank, const std::vector<int>& lost)
     : host_of_rank_(std::move(host_of_rank)), connections_(host_of_rank_.size()) {
   const Topology topology = topology_of(0, host_of_rank_);
+  const auto is_lost = [&](int rank) { return std::ranges::count(lost, rank) > 0; };
+  members_ = topology.ranks();
+  std::erase_if(members_, is_lost);
   for (int host = 0; host < topology.hosts(); ++host) {
-    const std::vector<int> ranks = topology.ranks_on_host(host);
+    std::vector<int> ranks = topology.ranks_on_host(host);
+    std::erase_if(ranks, is_lost);
+    if (ranks.empty()) continue;
     // One mapping for all, so that the thread sanitizer sees one address for each byte.
     const Descriptor memory(::memfd_create("test", 0), "memfd_create");
     const auto segment = std::make_shared<shm::Segment>(memory.get(), ranks.size());
@@ -52,6 +57,7 @@ LocalCluster::LocalCluster(std::vector<int> host_of_rank)
   }
   for (int high = 0; high < topology.size(); ++high) {
     for (int low = 0; low < high; ++low) {
+      if (is_lost(low) || is_lost(high)) continue;
       if (topology.host_of(low) == topology.host_of(high)) {
         const auto ends = unix_pair();
         connections_[low].local_sockets[high] = ends[0];
@@ -73,8 +79,8 @@ LocalCluster::~LocalCluster() {
 }
 
 std::unique_ptr<Transport> LocalCluster::connect(int rank, Duration failure_timeout) const {
-  return make_system_transport(topology_of(rank, host_of_rank_), connections_[rank],
-                               failure_timeout);
+  return make_system_transport(topology_of(rank, host_of_rank_).subset(members_),
+                               connections_[rank], failure_timeout);
 }
 
 void LocalCluster::disconnect(int rank) const {

@@ -10,7 +10,7 @@ namespace adaptrain::test {
 // Real shared memory and loopback TCP between ranks that all live in this process.
 class LocalCluster {
  public:
-  explicit LocalCluster(std::vector<int> host_of_rank);
+  explicit LocalCluster(std::vector<int> host_of_rank, const std::vector<int>& lost = {});
   LocalCluster(const LocalCluster&) = delete;
   LocalCluster& operator=(const LocalCluster&) = delete;
   ~LocalCluster();
@@ -22,6 +22,7 @@ class LocalCluster {
   std::vector<int> sockets_of(int rank) const;
 
   std::vector<int> host_of_rank_;
+  std::vector<int> members_;
   std::vector<Connections> connections_;
 };
 

@@ -1,12 +1,17 @@
 // Threads play ranks, over real shared memory and sockets. The thread sanitizer watches.
 #include "engine/runner.h"
 
+#include <sys/socket.h>
+
+#include <array>
+#include <barrier>
 #include <deque>
 #include <functional>
 #include <future>
 #include <thread>
 
 #include "device/cpu_device.h"
+#include "engine/pulse.h"
 #include "engine/switchboard.h"
 #include "local_cluster.h"
 #include "support.h"
@@ -16,18 +21,21 @@ namespace {
 
 using std::chrono::microseconds;
 
-// Heartbeats come less often than this, so they cannot cover up a lost wake-up.
 constexpr Duration kPatience = std::chrono::seconds(60);
+// The transport then ticks less often than that, so it cannot cover up a lost wake-up.
+constexpr Duration kEndlessTimeout = std::chrono::hours(1000);
 
 struct Rank {
-  Rank(const LocalCluster& cluster, const Topology& topology, Duration spin)
+  Rank(const LocalCluster& cluster, const Topology& topology, Duration spin,
+       bool carries_on = false)
       : index(topology.rank()),
-        transport(cluster.connect(index, std::chrono::hours(1))),
-        engine(topology, config(), *transport, device),
+        transport(cluster.connect(index, kEndlessTimeout)),
+        engine(topology, config(carries_on), *transport, device),
         runner(engine, spin) {}
 
-  static Config config() {
+  static Config config(bool carries_on) {
     Config config;
+    config.carries_on = carries_on;
     config.slice_bytes = size_t{16} << 10U;
     config.min_early_bytes = config.max_fusable_bytes = config.max_doubling_bytes = 20000;
     config.early_grace = microseconds(50);
@@ -140,6 +148,121 @@ TEST_CASE("a death ends every waiting call") {
       CHECK(rank.runner.state() == Engine::State::kFailed);
     });
   }
+}
+
+// Plays the launcher and each rank's recovery thread, in a job that loses one rank in each epoch.
+class Regrouping {
+ public:
+  Regrouping(const std::vector<int>& hosts, std::vector<int> victims)
+      : victims_(std::move(victims)), standings_(victims_.size()), meeting_(std::ssize(hosts)) {
+    for (int lost = 0; lost <= std::ssize(victims_); ++lost) {
+      epochs_.emplace_back(hosts, std::vector(victims_.begin(), victims_.begin() + lost));
+    }
+  }
+
+  const LocalCluster& cluster(size_t epoch) const { return epochs_.at(epoch); }
+
+  void recover(Rank& rank) {
+    for (size_t epoch = 0; epoch < victims_.size(); ++epoch) {
+      const Failure failure = rank.runner.failures()->read(true).value();
+      epochs_[epoch].disconnect(rank.index);
+      if (rank.index == victims_[epoch]) {
+        rank.runner.give_up("it was dropped.");
+        return meeting_.arrive_and_drop();
+      }
+      {
+        const std::scoped_lock lock(mutex_);
+        standings_[epoch][rank.index] = failure.standing;
+      }
+      meeting_.arrive_and_wait();
+      rank.runner.settle(standings_[epoch]);
+      rank.runner.resume(epochs_[epoch + 1].connect(rank.index, kEndlessTimeout));
+    }
+  }
+
+ private:
+  std::vector<int> victims_;
+  std::deque<LocalCluster> epochs_;
+  std::mutex mutex_;
+  std::vector<std::map<int, Standing>> standings_;
+  std::barrier<> meeting_;
+};
+
+// Each rank adds a bit of its own. Returns the sums, up to the first call that fails.
+std::vector<double> sum_bits(Rank& rank, int thread, const std::function<void(int)>& meanwhile) {
+  Dice shared(thread);
+  std::vector<double> sums;
+  for (int round = 0; round < 30; ++round) {
+    const auto count = shared.pick<size_t>({1, 3000, 50000});
+    const Call call(std::to_string(thread), kFloatSum, filled(count, std::ldexp(1, rank.index)));
+    rank.runner.submit(call.request, true);
+    meanwhile(round);
+    if (!rank.runner.wait(*call.request, kPatience)) std::terminate();
+    if (!call.error().empty()) break;
+    double sum = 31;
+    for (const int lost : call.request->missed_by) sum -= std::ldexp(1, lost);
+    CHECK(call.result() == filled(count, sum));
+    sums.push_back(sum);
+  }
+  return sums;
+}
+
+TEST_CASE("blocked callers are carried past two lost ranks, and get the same sums") {
+  const std::vector hosts{0, 0, 1, 1, 2};
+  for (const std::vector<int>& victims : {std::vector{0, 2}, {3, 0}, {4, 1}}) {
+    Regrouping regrouping(hosts, victims);
+    std::vector<std::array<std::vector<double>, 3>> sums(hosts.size());
+    const auto turn_of = [&](int rank) {
+      return std::ranges::find(victims, rank) - victims.begin();
+    };
+    in_parallel(hosts.size(), [&](int index) {
+      Rank rank(regrouping.cluster(0), topology_of(index, hosts), {}, true);
+      const std::jthread recovery([&] { regrouping.recover(rank); });
+      const auto turn = turn_of(index);
+      in_parallel(3, [&](int thread) {
+        sums[index].at(thread) = sum_bits(rank, thread, [&](int round) {
+          if (thread == 0 && turn < 2 && round == 8 * (turn + 1)) {
+            regrouping.cluster(turn).disconnect(index);
+          }
+        });
+      });
+      CHECK(rank.runner.leave(kPatience));
+      CHECK(rank.runner.state() == (turn < 2 ? Engine::State::kFailed : Engine::State::kStopped));
+    });
+    std::vector<int> survivors = topology_of(0, hosts).ranks();
+    std::erase_if(survivors, [&](int rank) { return turn_of(rank) < 2; });
+    const auto& first = sums[survivors.front()];
+    for (const int rank : survivors) CHECK(sums[rank] == first);
+    for (const std::vector<double>& of_thread : first) REQUIRE(of_thread.size() == 30);
+    CHECK(first[0].front() == 31);
+    CHECK(first[0].back() == 31 - std::ldexp(1, victims[0]) - std::ldexp(1, victims[1]));
+  }
+}
+
+TEST_CASE("a pulse beats until it is destroyed, whatever becomes of its socket") {
+  std::array<int, 2> ends{};
+  REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+  const Descriptor near(ends[0], "socketpair");
+  const Descriptor far(ends[1], "socketpair");
+  const timeval limit{60, 0};
+  ::setsockopt(far.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof(limit));
+  std::array<std::byte, 4096> bytes{};
+  {
+    // Neither the first beat nor the end waits for the interval.
+    const Pulse slow(near.get(), kEndlessTimeout);
+    CHECK(::recv(far.get(), bytes.data(), 1, 0) == 1);
+  }
+  CHECK(::recv(far.get(), bytes.data(), 1, MSG_DONTWAIT) == -1);
+  {
+    const Pulse quick(near.get(), microseconds(100));
+    CHECK(::recv(far.get(), bytes.data(), 5, MSG_WAITALL) == 5);
+  }
+  while (::send(near.get(), bytes.data(), bytes.size(), MSG_DONTWAIT) > 0) {
+  }
+  const auto beat_once = [&] { const Pulse pulse(near.get(), kEndlessTimeout); };
+  beat_once();  // The full socket must not block it,
+  ::shutdown(far.get(), SHUT_RDWR);
+  beat_once();  // nor the closed one raise SIGPIPE.
 }
 
 TEST_CASE("a name is refused while it is in flight, and free afterwards") {
