@@ -273,7 +273,7 @@ bool Session::destroy() {
   last_state_ = stopped ? Engine::State::kStopped : Engine::State::kFailed;
   // Nobody would take a thread that is still blocked past the next loss.
   if (carries_on_ && parts_.use_count() > 1) {
-    give_up(job_.describe(job_.rank()) + " has shut down because of an error.");
+    parts_->runner.give_up(job_.describe(job_.rank()) + " has shut down because of an error.");
   }
   return std::exchange(parts_, nullptr).use_count() == 1;
 }

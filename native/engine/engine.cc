@@ -365,7 +365,7 @@ void Engine::release(RequestPtr request) {
   request->drop_backups();
   std::vector<RequestPtr> behind;
   if (!spec.rejection.empty()) {
-    if (auto queue = behind_rejected_.extract({spec.treatment.set, name}))
+    if (const auto queue = behind_rejected_.extract({spec.treatment.set, name}))
       behind.swap(queue.mapped());
   }
   end(std::move(request));

@@ -64,8 +64,8 @@ void Request::prepare_outputs(std::span<const int> members, const Topology& live
   for (size_t tensor = 0; tensor < spec().tensors(); ++tensor) {
     if (treatment.collective == Collective::kReducescatter) {
       const int64_t total = spec().shape_of(tensor).front();
-      for (int member = 0; member < member_count; ++member) {
-        rows.push_back(share_of_rows(total, member_count, member));
+      for (int index = 0; index < member_count; ++index) {
+        rows.push_back(share_of_rows(total, member_count, index));
       }
     } else if (is_ragged(treatment.collective) && !stands_in) {
       const auto parts = std::span(rows).subspan(tensor * members.size(), members.size());
