@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from adaptrain import _native
 from adaptrain._bootstrap import Wiring
 from adaptrain._errors import HorovodInternalError
+from adaptrain._notices import tell
 from adaptrain._planning.profile import Placement
 from adaptrain._settings import Settings
 from adaptrain._timeline import Timeline
@@ -87,7 +87,7 @@ class Job:
 
     def warn(self, text: str) -> None:
         if self.settings.log_level not in ("error", "fatal"):
-            print(f"adaptrain: {text}\n", end="", file=sys.stderr, flush=True)
+            tell(text)
 
     def end(self, *, leaves: bool, lingers: bool) -> None:
         """Unless it `leaves`, the other ranks find it lost."""

@@ -1,10 +1,10 @@
 """Copies the engine's journal into a trace file while the job runs."""
 
 import os
-import sys
 import threading
 
 from adaptrain import _native
+from adaptrain._notices import tell
 from adaptrain._trace import Trace
 
 _INTERVAL_SECONDS = 0.01
@@ -74,7 +74,7 @@ class Timeline:
             trace.end_open_calls()
         except OSError as error:
             # A full disk should cost the timeline, and not the training run.
-            print(f"adaptrain: the timeline {trace.path} ends early: {error}", file=sys.stderr)
+            tell(f"the timeline {trace.path} ends early: {error}")
         finally:
             session.keep_journal(False)
             session.take_journal()

@@ -1,7 +1,6 @@
 """`run`, which calls a training function again whenever the job's ranks have changed."""
 
 import functools
-import sys
 import traceback
 import uuid
 from collections.abc import Callable, Iterable
@@ -12,6 +11,7 @@ from adaptrain import _regrouping, _runtime
 from adaptrain._elastic.census import MAX_TRIES, Call, Report, Verdict, judge
 from adaptrain._elastic.state import State
 from adaptrain._errors import HorovodInternalError, HostsUpdatedInterrupt
+from adaptrain._notices import tell
 from adaptrain._objects import gather_by_rank
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -214,8 +214,7 @@ class _Attempts:
             point = f"the first state of rank {self._first_rank}, as rank 0 never shared its own"
         cause = " | ".join(verdict.failures[:3]) or "The hosts have changed."
         size = len(verdict.processes)
-        line = f"adaptrain: reset to size {size}, going on from {point}. {cause}\n"
-        print(line, end="", file=sys.stderr, flush=True)
+        tell(f"reset to size {size}, going on from {point}. {cause}")
 
 
 class _FinalError(Exception):

@@ -1,7 +1,8 @@
 """A file that grows by lines while the job runs."""
 
 import os
-import sys
+
+from adaptrain._notices import tell
 
 # A job that starts again after shutdown() adds to its files.
 _begun: set[str] = set()
@@ -26,4 +27,4 @@ class LineFile:
                 file.write(line + "\n")
         except OSError as error:
             self._is_broken = True
-            print(f"adaptrain: {self._path} ends early: {error}", file=sys.stderr)
+            tell(f"{self._path} ends early: {error}")

@@ -1,13 +1,13 @@
 """The lowest rank's hand on the engine: it has the links measured, and sets the strategy."""
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Sequence
 
 from adaptrain import _native
 from adaptrain._errors import HorovodInternalError
+from adaptrain._notices import tell
 from adaptrain._planning.accounts import Accounts
 from adaptrain._planning.autotune import Autotuner
 from adaptrain._planning.drift import Cause, Drift, is_worth_switching
@@ -93,7 +93,7 @@ class Planner:
         except (OSError, ValueError) as error:
             if must_fit:
                 raise
-            print(f"adaptrain: the job goes on without its strategy: {error}", file=sys.stderr)
+            tell(f"the job goes on without its strategy: {error}")
             return False
         self._adopt(loaded, f"It was loaded from {path}.")
         return True
@@ -175,14 +175,14 @@ class Planner:
         self.strategy = strategy
         self._number += 1
         if self._settings.log_level in ("trace", "debug", "info"):
-            print(f"adaptrain: plan {self._number}. {reason}", file=sys.stderr)
+            tell(f"plan {self._number}. {reason}")
         if self._record:
             self._record.add_plan(self._number, in_job, reason)
         if self._settings.save_strategy:
             try:
                 save_strategy(self._settings.save_strategy, in_job, self._job)
             except (OSError, ValueError) as error:
-                print(f"adaptrain: the strategy was not saved: {error}", file=sys.stderr)
+                tell(f"the strategy was not saved: {error}")
 
     def _watch(self, plans_first: bool) -> None:
         try:

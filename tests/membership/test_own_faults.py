@@ -5,7 +5,7 @@ def test_a_rank_whose_engine_gives_out_gets_an_error_and_holds_nobody_up(run_job
     reports, _ = run_job(
         "--carry-on -np 5",
         """
-        import resource, threading
+        import resource, sys, threading
         import psutil
         from adaptrain._carrying_on import CarryingOn
 
@@ -38,6 +38,8 @@ def test_a_rank_whose_engine_gives_out_gets_an_error_and_holds_nobody_up(run_job
             recover = CarryingOn._recover
             CarryingOn._recover = lambda *arguments: (recover(*arguments), 1 / 0)
         hvd.init()
+        if worker == 0:
+            sys.stderr.close()  # Its notices of the losses must not cost it its place.
         total()
         if worker == 4:
             die()
