@@ -25,11 +25,15 @@ class Mishaps {
 
   Mishaps(Simulation& job, std::map<int, Blow> blows) : job_(job), blows_(std::move(blows)) {
     members_ = job.rank(0).engine->topology().ranks();
-    job.network().before_each_message([this] { pass_boundary(); });
-    job.after_each_step([this] { return oversee(); });
   }
   Mishaps(const Mishaps&) = delete;
   Mishaps& operator=(const Mishaps&) = delete;
+
+  // Boundaries count from here.
+  void begin() {
+    job_.network().before_each_message([this] { pass_boundary(); });
+    job_.after_each_step([this] { return oversee(); });
+  }
 
   int boundaries() const { return boundaries_; }
   int struck() const { return struck_; }

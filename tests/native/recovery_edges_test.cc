@@ -21,7 +21,8 @@ void with_each_death(const std::function<void(Simulation&)>& scene) {
       CAPTURE(boundary);
       Simulation job({0, 1, 1, 2}, carrying_on(), 0, false, Mishaps::kTimeout);
       job.run_for(std::chrono::milliseconds(1));
-      const Mishaps mishaps(job, {{boundary, {Mishap::kKill, victim}}});
+      Mishaps mishaps(job, {{boundary, {Mishap::kKill, victim}}});
+      mishaps.begin();
       scene(job);
       if (mishaps.struck() > 0) continue;
       REQUIRE(boundary > 10);
@@ -97,7 +98,8 @@ TEST_CASE("the call behind a rejected one pairs with the next, whenever a rank i
 
 TEST_CASE("a rank is in join() until all have confirmed its end, which a loss may undo") {
   Simulation job({0, 1, 2}, carrying_on(), 0, false, Mishaps::kTimeout);
-  const Mishaps mishaps(job, {});
+  Mishaps mishaps(job, {});
+  mishaps.begin();
   std::vector<RequestPtr> joins;
   for (int rank = 0; rank < 3; ++rank) {
     job.submit(rank, joins.emplace_back(withdrawal(Collective::kJoin)));
@@ -140,7 +142,8 @@ TEST_CASE("a step backs up only so much, and a rank that leaves meanwhile finish
 
 TEST_CASE("a rank that gives up while it runs lets go of its transport, and the rest carry on") {
   Simulation job({0, 1, 1, 2}, carrying_on(), 0, false, Mishaps::kTimeout);
-  const Mishaps mishaps(job, {});
+  Mishaps mishaps(job, {});
+  mishaps.begin();
   std::map<int, Call*> calls;
   for (int rank = 0; rank < 4; ++rank) calls[rank] = &add_own_bit(job, rank);
   job.run_until([&] { return calls[1]->request->operation > 0; });

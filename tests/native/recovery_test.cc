@@ -82,6 +82,7 @@ Outcome run_trial(const Trial& trial, const std::map<int, Mishaps::Blow>& blows)
   Meeting& sequel = job.keep(meeting_for({kFloatSum}, ranks, dice));
   job.run_for(std::chrono::milliseconds(1));
   Mishaps mishaps(job, blows);
+  mishaps.begin();
   if (trial.has_trees) {
     Strategy strategy = config.first_strategy();
     strategy.trees = {{1, {kNoParent, 0, 0, 1}}, {1, {3, 3, 0, kNoParent}}};
@@ -183,6 +184,7 @@ TEST_CASE("random jobs with process sets and joins carry on through random losse
     config.carries_on = true;
     Simulation job(hosts, config, seed, dice.one_in(2), Mishaps::kTimeout);
     Mishaps mishaps(job, random_blows(dice, job.size()));
+    mishaps.begin();
     meddle(job, config, dice);
     const std::vector<Declaration> sets = random_sets(dice, job.size());
     std::set<std::pair<int, SetId>> declared;
@@ -198,7 +200,8 @@ TEST_CASE("random jobs with process sets and joins carry on through random losse
 TEST_CASE("the last rank to join stays the last through a recovery") {
   for (int last = 1; last < 4; ++last) {
     Simulation job({0, 1, 1, 2}, config_for({}), 0, false, Mishaps::kTimeout);
-    const Mishaps mishaps(job, {});
+    Mishaps mishaps(job, {});
+    mishaps.begin();
     std::vector<RequestPtr> joins;
     for (int rank = 1; rank < 4; ++rank) {
       if (rank == last) job.submit(rank, "", kFloatSum, {1});
@@ -213,32 +216,40 @@ TEST_CASE("the last rank to join stays the last through a recovery") {
   }
 }
 
-TEST_CASE("a rank that was left out gets the survivors' result, whenever another is lost") {
-  constexpr int kSteps = 5;
-  constexpr int kSlow = 3;
+constexpr size_t kLenientSteps = 5;
+
+// Rank 3 is slow. Each rank's part is the number of its step, in a hexadecimal digit of its own.
+std::vector<std::vector<Call*>> take_lenient_steps(Simulation& job) {
   Treatment lenient = kFloatSum;
   lenient.max_lag = 2;
+  std::vector<std::vector<Call*>> calls(4);
+  for (int tick = 0; tick < 400; ++tick) {
+    for (int rank = 0; rank < 4; ++rank) {
+      std::vector<Call*>& own = calls[rank];
+      const bool is_free =
+          own.empty() || (own.back()->request->ended && own.size() < kLenientSteps);
+      if (is_free && (rank != 3 || tick % 10 == 0)) {
+        own.push_back(
+            &job.submit(rank, "x", lenient, {std::ldexp(1 + own.size(), 4 * rank)}, false));
+      }
+    }
+    job.run_for(std::chrono::milliseconds(4));
+  }
+  return calls;
+}
+
+TEST_CASE("a rank that was left out gets the survivors' result, whenever another is lost") {
   int left_out = 0;
   for (int boundary = 0; boundary < 200; boundary += 3) {
     CAPTURE(boundary);
     Simulation job({0, 1, 2, 3}, config_for({}), 0, false, Mishaps::kTimeout);
-    const Mishaps mishaps(job, {{boundary, {kMishaps.at(boundary / 12 % 2), boundary % 4}}});
-    std::vector<std::vector<Call*>> calls(4);
-    for (int tick = 0; tick < 80 * kSteps; ++tick) {
-      for (int rank = 0; rank < 4; ++rank) {
-        std::vector<Call*>& own = calls[rank];
-        const bool is_free = own.empty() || (own.back()->request->ended && own.size() < kSteps);
-        if (is_free && (rank != kSlow || tick % 10 == 0)) {
-          own.push_back(
-              &job.submit(rank, "x", lenient, {std::ldexp(1 + own.size(), 4 * rank)}, false));
-        }
-      }
-      job.run_for(std::chrono::milliseconds(4));
-    }
+    Mishaps mishaps(job, {{boundary, {kMishaps.at(boundary / 12 % 2), boundary % 4}}});
+    mishaps.begin();
+    std::vector<std::vector<Call*>> calls = take_lenient_steps(job);
     for (const int rank : job.dropped()) calls[rank].clear();
     const auto& first = calls[calls[0].empty() ? 1 : 0];
     for (int rank = 0; rank < 4; ++rank) {
-      for (size_t step = 0; step < kSteps && !job.dropped().contains(rank); ++step) {
+      for (size_t step = 0; step < kLenientSteps && !job.dropped().contains(rank); ++step) {
         const Call& call = *calls[rank].at(step);
         REQUIRE((call.request->ended && call.error().empty()));
         REQUIRE(call.result() == first.at(step)->result());
