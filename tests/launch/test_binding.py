@@ -110,4 +110,7 @@ def test_each_host_binds_by_its_own_tree(adaptrun, cluster, mode, cpus):
     result = adaptrun.run(mode, "-H", "host0:2,host1:2", "--bind-to-numa", *SHOW_CPUS)
 
     expected = [f"{rank} {cpus[node]}" for rank, node in enumerate([0, 1, 1, 0])]
-    assert (sorted(result.stdout.splitlines()), result.stderr) == (expected, "")
+    # Open MPI races with its own ssh child, and says so when it loses.
+    lines_of_stderr = result.stderr.splitlines()
+    errors = "".join(line for line in lines_of_stderr if "setpgid" not in line)
+    assert (sorted(result.stdout.splitlines()), errors) == (expected, "")
